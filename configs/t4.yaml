@@ -1,0 +1,20 @@
+# The quick recipe. a100, t4 and cpu differ only in their hardware; docs/performance.md has the evidence.
+trainer:
+  accelerator: gpu
+  precision: 32-true
+  max_epochs: 2
+model:
+  num_layers: 2
+  hidden_size: 1024
+  lr: 0.4
+  momentum: 0.9
+  nesterov: true
+  weight_decay: 5e-4
+  schedule: linear
+  warmup: 0.15
+  label_smoothing: 0.1
+  pixel_power: 0.5
+  whitening: 1.0
+  init_radius: 0.8
+data:
+  batch_size: 256

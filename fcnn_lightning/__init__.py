@@ -1,0 +1,47 @@
+"""Train a fully connected net on FashionMNIST, quickly, with PyTorch Lightning."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .benchmark.suite import run_benchmark
+    from .data.datamodule import FashionMNISTDataModule
+    from .diagnosis.session import diagnose_call
+    from .errors import InputError, RunFailed
+    from .model.classifier import FCNNClassifier
+    from .model.net import FCNN
+    from .runs.run import Run
+    from .sweeps.runner import run_sweep
+    from .training.launch import train
+
+# Imported on first use: Lightning takes seconds to import, and predicting does not need it.
+_HOMES = {
+    "FCNN": "model.net",
+    "FCNNClassifier": "model.classifier",
+    "FashionMNISTDataModule": "data.datamodule",
+    "InputError": "errors",
+    "Run": "runs.run",
+    "RunFailed": "errors",
+    "diagnose_call": "diagnosis.session",
+    "run_benchmark": "benchmark.suite",
+    "run_sweep": "sweeps.runner",
+    "train": "training.launch",
+}
+__all__ = [
+    "FCNN",
+    "FCNNClassifier",
+    "FashionMNISTDataModule",
+    "InputError",
+    "Run",
+    "RunFailed",
+    "diagnose_call",
+    "run_benchmark",
+    "run_sweep",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

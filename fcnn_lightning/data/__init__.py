@@ -1,0 +1,1 @@
+"""Images: their formats, finding and downloading them, and serving them as batches."""

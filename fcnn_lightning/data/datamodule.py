@@ -1,0 +1,140 @@
+"""The LightningDataModule: batches of raw uint8 images (n, height, width) and their labels."""
+
+import os
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from lightning import LightningDataModule
+
+from ..errors import InputError, check_range
+from .framing import Framing
+from .images import ImageSet, hold_out
+from .loader import make_loader, usable_cores
+from .resident import ResidentBatches
+from .sources import load_source
+from .steps import Augmentation, EvaluationSteps, TrainingSteps
+
+EVALUATION_BATCH = 2500
+
+
+class FashionMNISTDataModule(LightningDataModule):
+    def __init__(
+        self,
+        source: str = "fashion-mnist",
+        root: str | None = None,
+        download: bool = True,
+        mirrors: list[str] | None = None,
+        batch_size: int = 128,
+        val_size: int | Literal["auto"] = "auto",
+        flip: float = 0.0,
+        shift: int = 0,
+        shift_share: float = 0.5,
+        resident: bool | Literal["auto"] = "auto",
+        num_workers: int | Literal["auto"] = "auto",
+        seed: int | None = None,
+    ) -> None:
+        """FashionMNIST, or any set of grey images.
+
+        Args:
+            source: fashion-mnist, sample, mnist, kmnist, or the path of a file or folder.
+            root: The cache folder; by default ~/.cache/fcnn_lightning.
+            download: Whether a set that is not in the cache may be downloaded.
+            mirrors: Where to download from, in place of the built-in addresses.
+            batch_size: Images in one update, over all devices.
+            val_size: Training rows set aside for validation; auto is a twelfth, at most 5,000; 0 trains on all.
+            flip: The share of training images that are mirrored.
+            shift: How many pixels a training image may move, each way.
+            shift_share: The share of training images that may move.
+            resident: Keep the set on the device (true) or use a DataLoader (false); auto is true if it fits.
+            num_workers: The DataLoader's workers; auto leaves one core for training.
+            seed: Of the order and the augmentation; by default that of seed_everything, or 0.
+        """
+        super().__init__()
+        check_range("data.batch_size", batch_size, 1)
+        check_range("data.val_size", 0 if val_size == "auto" else val_size, 0)
+        check_range("data.num_workers", 0 if num_workers == "auto" else num_workers, 0, 256)
+        check_range("data.flip", flip, 0, 1)
+        check_range("data.shift", shift, 0)
+        check_range("data.shift_share", shift_share, 0, 1)
+        if not source:
+            raise InputError("data.source is empty; give a name or a path")
+        for mirror in mirrors or []:
+            if not mirror.startswith(("http://", "https://")):
+                raise InputError(f"data.mirrors has {mirror!r}; a mirror starts with http:// or https://")
+        self.source, self.root, self.download, self.mirrors = str(source), root, download, mirrors
+        self.batch_size, self.val_size, self.resident, self.num_workers = batch_size, val_size, resident, num_workers
+        self.augmentation = Augmentation(flip, shift, shift_share)
+        self.seed = seed
+        self.batches_per_step = 1  # the fast path asks for several batches at once
+
+    @cached_property
+    def images(self) -> ImageSet:
+        return load_source(self.source, self.root, self.download, self.mirrors)
+
+    @cached_property
+    def rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers of the training and the validation rows."""
+        count, side = len(self.images.train), min(self.images.image_shape)
+        held = min(5000, count // 12) if self.val_size == "auto" else self.val_size
+        if held >= count:
+            raise InputError(f"data.val_size is {held:,}, but {self.images.name} has only {count:,} training images")
+        check_range("data.shift", self.augmentation.shift, 0, side, below=True)
+        return hold_out(count, held)
+
+    def training_images(self, limit: int) -> torch.Tensor:
+        """A fixed random choice of training rows, to fit preprocessing on."""
+        return self.images.train.images[self.rows[0][:limit]]
+
+    def is_resident(self, device: torch.device) -> bool:
+        if self.resident != "auto":
+            return self.resident
+        size = self.images.train.images.nbytes + self.images.test.images.nbytes
+        return device.type != "cuda" or size < torch.cuda.get_device_properties(device).total_memory / 4
+
+    def workers(self, ranks: int) -> int:
+        return max(1, min(8, usable_cores() // ranks - 1)) if self.num_workers == "auto" else self.num_workers
+
+    def train_dataloader(self) -> Any:
+        seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
+        size = self.batch_size * self.batches_per_step
+        position = self._position if self.trainer else None
+        return self._batches(TrainingSteps(self.rows[0], size, self.augmentation, seed, self._ranks(), position))
+
+    def val_dataloader(self) -> Any:
+        return (
+            self._batches(EvaluationSteps(self.rows[1], EVALUATION_BATCH, self._ranks())) if len(self.rows[1]) else []
+        )
+
+    def test_dataloader(self) -> Any:
+        steps = EvaluationSteps(np.arange(len(self.images.test)), EVALUATION_BATCH, self._ranks())
+        return self._batches(steps, test=True)
+
+    def predict_dataloader(self) -> Any:
+        return self.test_dataloader()
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint needs to be used without the data."""
+        return {
+            "name": self.images.name,
+            "fingerprint": self.images.fingerprint,
+            "class_names": list(self.images.class_names),
+            "class_labels": list(self.images.class_labels),
+            "framing": asdict(Framing.of(self.training_images(200).numpy())),
+        }
+
+    def _position(self) -> tuple[int, int]:
+        assert self.trainer is not None
+        return self.trainer.current_epoch, self.trainer.fit_loop.batch_idx + 1
+
+    def _ranks(self) -> tuple[int, int]:
+        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+
+    def _batches(self, steps: TrainingSteps | EvaluationSteps, test: bool = False) -> Any:
+        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        if self.is_resident(device):
+            return ResidentBatches(self.images.on(device)[test], steps, self.augmentation.shift)
+        split = self.images.test if test else self.images.train
+        return make_loader(split, steps, self.workers(self._ranks()[1]), pin=device.type == "cuda")

@@ -1,0 +1,98 @@
+"""Working out, from the first lines of a CSV file, its delimiter and what its columns mean."""
+
+import csv
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median_high
+
+from ...errors import InputError
+from .values import as_number, is_square, square_side
+
+LABEL = re.compile(r"labels?|class(es)?|target|category|y")
+INDEX = re.compile(r"|unnamed: ?\d+|id|index|row")
+PIXEL = re.compile(r"(?:pixel|px|p)[ _-]?(\d+)")
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    skip: int  # lines of title and header
+    width: int
+    label: int | None
+    pixels: list[int]  # column numbers, in the order of the image
+
+
+def split_cells(line: str, delimiter: str) -> list[str]:
+    """A line's cells, without the empty ones that spreadsheets add at the end."""
+    cells = [
+        cell.strip() for cell in next(csv.reader([line.strip("\r\n")], delimiter=delimiter, skipinitialspace=True))
+    ]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def find_layout(lines: Sequence[tuple[int, str]], file: object) -> Layout:
+    """`lines` are the first non-blank ones, with their numbers."""
+    counts = {mark: sum(line.count(mark) for _, line in lines) for mark in ";\t|,"}
+    # Commas come last: beside semicolons they are decimal commas.
+    delimiter = next(mark for mark, count in counts.items() if 2 * count >= max(counts.values()))
+    rows = [split_cells(line, delimiter) for _, line in lines]
+    usual = median_high(len(row) for row in rows[len(rows) // 2 :])
+    titles = next(n for n, row in enumerate(rows) if 2 * len(row) > usual or len(row) == usual or is_numbers(row))
+    first, body = rows[titles], rows[titles + 1 :]
+    where = f"{file}, line {lines[titles][0]}"
+
+    if 2 * sum(as_number(cell) is None for cell in first) > len(first) or any(map(LABEL.fullmatch, lower(first))):
+        label, pixels = named_columns(lower(first), body, where)
+        return Layout(delimiter, titles + 1, len(first), label, pixels)
+    numbered = [cell for cell in first if cell]
+    is_header = len(numbered) > 8 and numbered == [str(n) for n in range(len(numbered))]  # pandas' 0,1,2,...
+    label, pixels = unnamed_columns(range(usual), body if is_header else rows[titles:], where)
+    return Layout(delimiter, titles + is_header, usual, label, pixels)
+
+
+def lower(cells: list[str]) -> list[str]:
+    return [cell.casefold() for cell in cells]
+
+
+def is_numbers(cells: list[str]) -> bool:
+    return len(cells) > 2 and all(as_number(cell) is not None for cell in cells)
+
+
+def named_columns(names: list[str], rows: list[list[str]], where: str) -> tuple[int | None, list[int]]:
+    labels = [n for n, name in enumerate(names) if LABEL.fullmatch(name)]
+    if len({names[n] for n in labels}) < len(labels):
+        raise InputError(f"{where}: there are two label columns")
+    label = names.index("label") if "label" in names else next(iter(labels), None)
+    others = [n for n, name in enumerate(names) if n not in labels and not INDEX.fullmatch(name)]
+    numbered = sorted((int(match[1]), n) for n in others if (match := PIXEL.fullmatch(names[n])))
+    if any(a[0] == b[0] for a, b in pairwise(numbered)):
+        raise InputError(f"{where}: two pixel columns have the same name")
+    if not numbered and label is None:
+        return unnamed_columns(others, rows, where)
+    pixels = [n for _, n in numbered] or others
+    square_side(len(pixels), where)
+    rest = set(others) - set(pixels)
+    return rest.pop() if label is None and len(rest) == 1 else label, pixels
+
+
+def unnamed_columns(columns: Sequence[int], rows: list[list[str]], where: str) -> tuple[int | None, list[int]]:
+    """A square number of pixels, with a label before or after them, and perhaps an index before all."""
+    columns = list(columns)
+    rows = [row for row in rows if len(row) > max(columns, default=0)]
+
+    def zeros(column: int) -> int:
+        return sum(as_number(row[column]) == 0 for row in rows)
+
+    if is_square(len(columns)):
+        return None, columns
+    if is_square(len(columns) - 2) and len({row[columns[0]] for row in rows}) in (len(rows), 1):
+        columns = columns[1:]
+    square_side(len(columns) - 1, where)
+    # A corner pixel is nearly always 0, and a label is not.
+    if zeros(columns[0]) > 0.9 * len(rows) and zeros(columns[-1]) < 0.5 * len(rows):
+        return columns[-1], columns[:-1]
+    return columns[0], columns[1:]

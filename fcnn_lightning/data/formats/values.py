@@ -1,0 +1,83 @@
+"""Pixels and labels as tables and arrays spell them, turned into bytes and whole numbers or words."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ...errors import InputError
+
+MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "?"}
+
+
+class Pixels:
+    """Collects blocks of pixel rows that are all whole numbers 0-255, or all fractions 0-1.
+
+    `locate` turns the number of a row into its place in the file, for messages.
+    """
+
+    def __init__(self, locate: Callable[[int], str]) -> None:
+        self.locate = locate
+        self.blocks: list[np.ndarray] = []
+        self.count = 0
+        self.whole = False  # a value above 1 has been seen
+        self.fractions = False
+
+    def add(self, block: np.ndarray) -> None:
+        self.refuse(block, ~((block >= 0) & (block <= 255)), "is outside 0-255")
+        large = block > 1
+        fractional = block != np.rint(block) if block.dtype.kind == "f" else np.zeros(1, bool)
+        if not (self.whole or self.fractions):  # the majority decides, so that the odd value is the one named
+            self.whole, self.fractions = large.sum() > fractional.sum(), 0 < fractional.sum() >= large.sum()
+            if self.whole:
+                self.blocks = [earlier // 255 for earlier in self.blocks]
+        if self.whole:
+            self.refuse(block, fractional, "is a fraction, but the others are whole numbers 0-255")
+        else:
+            self.refuse(block, large, "is outside 0-1, the range of the others")
+        self.blocks.append((block if self.whole else np.rint(block * 255.0)).astype(np.uint8))
+        self.count += len(block)
+
+    def refuse(self, block: np.ndarray, wrong: np.ndarray, reason: str) -> None:
+        if wrong.any():
+            row, column = np.argwhere(wrong)[0]
+            raise InputError(f"{self.locate(self.count + row)}: pixel {column + 1}, {block[row, column]:g}, {reason}")
+
+    def collected(self) -> np.ndarray:
+        return np.concatenate(self.blocks) if self.blocks else np.zeros((0, 0), np.uint8)
+
+
+def is_square(count: int) -> bool:
+    return count > 1 and math.isqrt(count) ** 2 == count
+
+
+def square_side(count: int, where: object) -> int:
+    if not is_square(count):
+        raise InputError(f"{where}: {count} pixels do not make a square image (784 make 28x28)")
+    return math.isqrt(count)
+
+
+def as_number(text: str) -> float | None:
+    try:
+        number = float(text.replace(",", "."))
+    except ValueError:
+        return None
+    return number if abs(number) < 2**53 else None
+
+
+def parse_labels(texts: Sequence[str], locate: Callable[[int], str]) -> np.ndarray | None:
+    """Whole numbers if every label is one, else words; None if all are blank."""
+    counts = Counter(texts)
+    if all(text.casefold() in MISSING for text in counts):
+        return None
+    numbers = {text: number for text in counts if (number := as_number(text)) is not None}
+    mostly_numbers = 2 * sum(counts[text] for text in numbers) > len(texts)
+    for text, count in counts.items():
+        stray_word = mostly_numbers and text not in numbers and count == 1
+        if text.casefold() in MISSING or stray_word or not numbers.get(text, 0.0).is_integer():
+            problem = f"the label is {text!r}" if text else "the label is missing"
+            raise InputError(f"{locate(texts.index(text))}: {problem}; expected a class's whole number or name")
+    if len(numbers) < len(counts):
+        return np.array(texts)
+    return np.array([numbers[text] for text in texts], dtype=np.int64)

@@ -1,0 +1,63 @@
+"""Making a real picture look like the training images: their ground, their contrast and their framing."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .formats.pictures import border, fit
+
+NOISE = 0.03  # of full contrast: what JPEG and uneven light leave on a plain ground
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How the training images show their subject. `ground` is None if they have no plain black or white one."""
+
+    ground: int | None
+    extent: float  # how much of the frame the subject's longer side takes
+
+    @classmethod
+    def of(cls, images: np.ndarray) -> "Framing":
+        for ground in (0, 255):
+            contrast = images ^ np.uint8(ground)
+            if np.mean(border(contrast) < 16) > 0.6:
+                return cls(ground, float(np.median([extent(subject_box(image), image.shape) for image in contrast])))
+        return cls(None, 1.0)
+
+    def needs_inverting(self, grey: np.ndarray) -> bool:
+        return self.ground is not None and has_light_ground(grey ^ np.uint8(self.ground))
+
+    def apply(self, grey: np.ndarray, shape: tuple[int, int], invert: bool) -> np.ndarray:
+        grey = ~grey if invert else grey
+        if grey.shape == shape or self.ground is None:  # a picture of the model's own size is taken as it is
+            return fit(grey, shape)
+        light_on_black = grey ^ np.uint8(self.ground)
+        level = int(np.percentile(border(light_on_black), 30))
+        subject = np.maximum(light_on_black, level) - np.uint8(level)
+        box = subject_box(subject)
+        if grey.shape[0] * shape[1] != grey.shape[1] * shape[0] or extent(box, grey.shape) < 0.85 * self.extent:
+            margin = round(max(subject[box].shape) * (1 / max(self.extent, 0.1) - 1) / 2)
+            subject = np.pad(subject[box], margin)
+        small = fit(subject, shape, fill=0).astype(np.float32)
+        small *= 255 / max(small.max(), 1) if small.max() < 200 else 1
+        small[small < NOISE * 255] = 0
+        return small.round().astype(np.uint8) ^ np.uint8(self.ground)
+
+
+def has_light_ground(grey: np.ndarray) -> bool:
+    """Whether the ground is lighter than the subject. Corners count too, as a garment can cover most of a border."""
+    corners = grey[[0, 0, -1, -1], [0, -1, 0, -1]]
+    ground = np.median(np.concatenate([border(grey), np.repeat(corners, sum(grey.shape) // 2)]))
+    return bool(ground > grey.mean() and ground > 64)
+
+
+def subject_box(contrast: np.ndarray) -> tuple[slice, slice]:
+    mask = contrast > 0.15 * contrast.max()
+    rows, columns = np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
+    if not len(rows):
+        return slice(0, contrast.shape[0]), slice(0, contrast.shape[1])
+    return slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1)
+
+
+def extent(box: tuple[slice, slice], shape: tuple[int, ...]) -> float:
+    return max((side.stop - side.start) / size for side, size in zip(box, shape))

@@ -1,0 +1,111 @@
+"""A data set in memory, whatever form it came in."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import InputError
+
+SPLIT_SEED = 0  # of the validation rows, and of the test rows where a source has none
+FASHION_CLASSES = (
+    "T-shirt/top",
+    "Trouser",
+    "Pullover",
+    "Dress",
+    "Coat",
+    "Sandal",
+    "Shirt",
+    "Sneaker",
+    "Bag",
+    "Ankle boot",
+)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What a reader returns: uint8 images (n, height, width), and labels as whole numbers, words or None."""
+
+    origin: str
+    images: np.ndarray
+    labels: np.ndarray | None
+    split: str | None = None  # "train", "test" or "val", where the source says so
+    names: Sequence[str] = ()  # of the labels 0, 1, ..., where the source has them
+
+    def __post_init__(self) -> None:
+        if not self.images.size:
+            raise InputError(f"{self.origin} holds no images")
+        if self.labels is not None and len(self.labels) != len(self.images):
+            raise InputError(f"{self.origin}: {len(self.images):,} images but {len(self.labels):,} labels")
+
+
+@dataclass(frozen=True)
+class Split:
+    images: torch.Tensor  # uint8, (n, height, width)
+    labels: torch.Tensor  # int64, positions in the list of classes
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: Any) -> "Split":
+        return Split(self.images[rows], self.labels[rows])
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    name: str
+    origin: str  # the files used, in words
+    train: Split
+    test: Split
+    class_names: tuple[str, ...]
+    class_labels: tuple[int, ...]  # each class's number in the source, such as 1 to 26
+    _placed: dict[torch.device, tuple[Split, Split]] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def image_shape(self) -> tuple[int, int]:
+        return self.train.images.shape[1], self.train.images.shape[2]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr((self.train.images.shape[0], *self.image_shape)).encode())
+        for tensor in (self.train.images, self.train.labels, self.test.images, self.test.labels):
+            digest.update(tensor.contiguous().numpy().data)
+        return digest.hexdigest()[:16]
+
+    def on(self, device: torch.device) -> tuple[Split, Split]:
+        """The training and test rows on a device. They are copied once, however many runs use them."""
+        if device not in self._placed:
+            train, test = (Split(s.images.to(device), s.labels.to(device)) for s in (self.train, self.test))
+            self._placed[device] = train, test
+        return self._placed[device]
+
+
+def hold_out(count: int, held: int) -> tuple[np.ndarray, np.ndarray]:
+    """Row numbers (kept, held out), in a random order that no seed changes."""
+    order = np.random.RandomState(SPLIT_SEED).permutation(count)  # RandomState's stream is frozen across releases
+    return order[held:], order[:held]
+
+
+def plain_name(name: str) -> str:
+    """A class name without what a folder name cannot keep: `T-shirt/top` and `t_shirt_top` are one class."""
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+def class_positions(labels: np.ndarray, names: Sequence[str], numbers: Sequence[int], origin: str) -> torch.Tensor:
+    """Each label's position in a list of classes, found by name or by number."""
+    known = {plain_name(name): n for n, name in enumerate(names) if plain_name(name)}
+    known |= {str(number): n for n, number in enumerate(numbers)} | {name: n for n, name in enumerate(names)}
+    values, inverse = np.unique(labels, return_inverse=True)
+    if labels.dtype.kind == "i":
+        positions = [numbers.index(value) if value in numbers else None for value in values.tolist()]
+    else:
+        positions = [known.get(value, known.get(plain_name(value))) for value in values.tolist()]
+    if None in positions:
+        stranger = values.tolist()[positions.index(None)]
+        raise InputError(f"{origin}: the label {stranger!r} is none of the training classes ({', '.join(names)})")
+    return torch.from_numpy(np.array(positions, dtype=np.int64)[inverse])

@@ -1,0 +1,75 @@
+"""The usual way to make batches: a DataLoader whose workers transform one PIL image at a time."""
+
+import os
+import signal
+import warnings
+from typing import Any
+
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+from torchvision.transforms import functional as transforms
+
+from .images import Split
+from .steps import EvaluationSteps, Step, TrainingSteps
+
+STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+
+
+class StepDataset(Dataset):
+    def __init__(self, split: Split) -> None:
+        self.split = split
+
+    def __getitem__(self, step: Step) -> tuple[Any, ...]:
+        moves = [None] * len(step.rows) if step.moves is None else step.moves.tolist()
+        images = torch.cat([self.transform(row, move) for row, move in zip(step.rows.tolist(), moves)])
+        labels = self.split.labels[step.rows]
+        return (images, labels) if step.share is None else (images, labels, step.share)
+
+    def transform(self, row: int, move: list[int] | None) -> torch.Tensor:
+        picture = Image.fromarray(self.split.images[row].numpy())
+        if move is not None:
+            flip, down, right = move
+            picture = transforms.hflip(picture) if flip else picture
+            picture = transforms.crop(picture, down, right, picture.height, picture.width)
+        return transforms.pil_to_tensor(picture)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class ShelteredLoader(DataLoader):
+    """Ctrl-C or SIGTERM to the whole process group must not kill the workers while the main process saves its state.
+
+    So the workers are born with those signals blocked, and leave the group before they take any.
+    """
+
+    def __iter__(self) -> Any:
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            return super().__iter__()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def leave_process_group(worker: int) -> None:
+    os.setpgrp()
+    for number in signal.sigpending() & STOP_SIGNALS:
+        signal.sigwait({number})
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def make_loader(split: Split, steps: TrainingSteps | EvaluationSteps, workers: int, pin: bool) -> DataLoader:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores, as asked
+        return ShelteredLoader(
+            StepDataset(split),
+            sampler=steps,
+            batch_size=None,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            pin_memory=pin,
+            worker_init_fn=leave_process_group,
+            generator=torch.Generator(),  # or starting the loader would draw from dropout's random stream
+        )

@@ -1,0 +1,36 @@
+"""What can go wrong, and the checks that raise it."""
+
+import math
+import signal
+
+
+class InputError(ValueError):
+    """Bad input. The message says what was found, where, and what to do."""
+
+
+class FolderBusy(InputError):
+    """Another process is writing to the folder."""
+
+
+class RunFailed(RuntimeError):
+    """The input was fine, but the work could not be finished."""
+
+
+class Diverged(RunFailed):
+    """The loss or the weights are no longer finite."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped training, and the state was saved."""
+
+    def __init__(self, message: str, signum: int = signal.SIGINT) -> None:
+        super().__init__(message)
+        self.signum = signum
+
+
+def check_range(name: str, value: float, low: float, high: float = math.inf, *, below: bool = False) -> None:
+    """Refuse a setting outside [low, high], or outside [low, high) with `below`."""
+    is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    if not (is_number and low <= value and (value < high if below else value <= high)):
+        limit = "" if high == math.inf else f" and {'below' if below else 'at most'} {high}"
+        raise InputError(f"{name} is {value!r}; it must be a number of at least {low}{limit}")

@@ -1,0 +1,21 @@
+"""Score a run: accuracy with its interval, loss, precision and recall by class, and the confusion matrix."""
+
+import argparse
+import json
+
+from .console import run_command
+from .runs.run import Run
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m fcnn_lightning.evaluate", description=__doc__)
+    parser.add_argument("run", help="a run folder")
+    parser.add_argument("--data", metavar="PATH", help="other labelled data; by default the run's own test set")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    args = parser.parse_args()
+    scores = Run.open(args.run).evaluate(args.data)
+    print(json.dumps(scores.as_dict()) if args.json else scores)
+
+
+if __name__ == "__main__":
+    run_command(main)

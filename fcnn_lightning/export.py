@@ -1,0 +1,19 @@
+"""Write a run as one file that maps raw 0-255 float pixels (batch, height, width) to logits."""
+
+import argparse
+
+from .console import run_command
+from .runs.run import Run
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m fcnn_lightning.export", description=__doc__)
+    parser.add_argument("run", help="a run folder")
+    parser.add_argument("--format", choices=["onnx", "pt2"], help="by default, the ending of the output")
+    parser.add_argument("--output", metavar="FILE", required=True)
+    args = parser.parse_args()
+    print(Run.open(args.run).export(args.output, args.format))
+
+
+if __name__ == "__main__":
+    run_command(main)

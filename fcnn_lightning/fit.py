@@ -1,0 +1,22 @@
+"""python -m fcnn_lightning.fit --config a100"""
+
+import sys
+
+import torch
+
+from .console import run_command
+from .training.config import from_arguments
+from .training.launch import is_main_process, launch
+
+
+def main() -> None:
+    run = launch(from_arguments(sys.argv[1:]))
+    if is_main_process():
+        print(run.summary())
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()
+        torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,1 @@
+"""The net, its preprocessing, and how it learns."""

@@ -1,0 +1,58 @@
+"""Classify pictures, folders of them, or data files. Prints CSV: input,label,class,probability."""
+
+import argparse
+import csv
+import json
+import sys
+from collections.abc import Iterable
+
+from .console import notice, run_command, spreadsheet_text
+from .errors import InputError
+from .runs.folder import CHECKPOINT
+from .runs.prediction import Prediction, predictions
+from .runs.run import Run
+from .runs.trained import Trained
+
+COLUMNS = ("input", "label", "class", "probability")
+
+
+def print_csv(rows: Iterable[Prediction]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(COLUMNS)
+    for row in rows:
+        writer.writerow([spreadsheet_text(row.input), row.label, spreadsheet_text(row.class_name), row.probability])
+
+
+def print_json(rows: Iterable[Prediction]) -> None:
+    print("[", end="")
+    for n, row in enumerate(rows):
+        print("," * bool(n) + "\n" + json.dumps(dict(zip(COLUMNS, vars(row).values()))), end="")
+    print("\n]")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m fcnn_lightning.predict", description=__doc__)
+    parser.add_argument("run", help="a run folder")
+    parser.add_argument(
+        "inputs", nargs="+", metavar="INPUT", help="a picture, a folder, or anything that --data.source reads"
+    )
+    parser.add_argument("--top_k", type=int, default=1, help="rows for each input, the likeliest class first")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--invert", choices=["auto", "yes", "no"], default="auto", help="swap dark and light")
+    args = parser.parse_intermixed_args()
+    status = 0
+
+    def skip(error: InputError) -> None:
+        nonlocal status
+        notice(f"error: {error}")
+        status = 2
+
+    trained = Trained.load(Run.open(args.run).path / CHECKPOINT)
+    rows = predictions(trained, args.inputs, args.top_k, {"yes": True, "no": False}.get(args.invert), skip)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for file names that are not UTF-8
+    (print_json if args.json else print_csv)(rows)
+    return status
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,84 @@
+"""Which settings decide a run's result: they name its folder, and tell whether a folder holds the same run."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from ..data.images import ImageSet
+from ..errors import InputError
+from ..runs.folder import CHECKPOINT, MANIFEST, RESULT, read_record
+from ..runs.lock import LOCK
+from ..storage import PARTIAL
+from .config import Settings, defaults
+
+# Where and how fast a run goes, not what it computes. These may change between its sittings.
+INCIDENTAL = {
+    *("run_dir", "ckpt_path", "checkpoint_seconds", "strict", "execution", "model.fused"),
+    *(f"data.{name}" for name in ("source", "root", "download", "mirrors", "resident", "num_workers")),
+    *(f"trainer.{name}" for name in ("accelerator", "devices", "num_nodes", "strategy", "max_time", "logger")),
+    *(f"trainer.{name}" for name in ("enable_progress_bar", "enable_model_summary", "enable_checkpointing")),
+    *(f"trainer.{name}" for name in ("log_every_n_steps", "profiler", "default_root_dir", "num_sanity_val_steps")),
+}
+# A checkpoint's weights, preprocessing and position mean nothing under another value of these.
+STRUCTURAL = {
+    *("data", "data.batch_size", "data.val_size", "trainer.accumulate_grad_batches", "trainer.limit_train_batches"),
+    *(f"model.{name}" for name in ("num_layers", "hidden_size", "pixel_power", "whitening", "init_radius")),
+}
+Identity = dict[str, Any]
+
+
+def identity_of(settings: Settings, images: ImageSet) -> Identity:
+    """Only what differs from the defaults, so that a setting added in a later release renames no run."""
+    identity = {k: v for k, v in settings.values.items() if k not in INCIDENTAL and v != defaults()[k]}
+    if str(identity.get("trainer.precision")) in ("32", "32-true"):
+        del identity["trainer.precision"]
+    if settings.callbacks:
+        identity["callbacks"] = [callback.state_key for callback in settings.callbacks]
+    if settings["ckpt_path"]:
+        start = Path(settings["ckpt_path"]).expanduser()
+        if not start.is_file():
+            raise InputError(f"ckpt_path: there is no checkpoint at {start}")
+        if not (
+            settings["run_dir"] and start.resolve() == Path(settings["run_dir"], CHECKPOINT).expanduser().resolve()
+        ):
+            identity["ckpt_path"] = hashlib.sha256(start.read_bytes()).hexdigest()[:16]
+    return identity | {"data": images.fingerprint}
+
+
+def short_hash(identity: Identity) -> str:
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def differences(stored: Identity, wanted: Identity) -> dict[str, str]:
+    pairs = {key: [side.get(key, defaults().get(key)) for side in (stored, wanted)] for key in sorted(stored | wanted)}
+    return {key: f"{key}: {old} there, {new} here" for key, (old, new) in pairs.items() if old != new}
+
+
+def check_folder(folder: Path, identity: Identity, dataset: str) -> None:
+    """Refuse a folder that holds anything but this very run."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"run_dir {folder} is a file, not a folder")
+    found = [path.name for path in folder.glob("*") if path.name != LOCK and path.suffix != PARTIAL]
+    if MANIFEST not in found:
+        if others := [name for name in found if not name.startswith(".")]:
+            raise InputError(f"{folder} is not a run folder and is not empty: it holds {min(others)}. Choose another.")
+        return
+    manifest = read_record(folder / MANIFEST, "identity", "dataset")
+    changed = differences(manifest["identity"], identity)
+    if "data" in changed:
+        changed["data"] = f"data: {manifest['dataset']} there, other images ({dataset}) here"
+    if RESULT not in found:
+        changed.pop("trainer.precision", None)  # a run may go on with whatever the next machine has
+    if changed:
+        listed = "".join(f"\n  {line}" for line in changed.values())
+        raise InputError(f"{folder} holds another run, and is left as it is:{listed}\nChoose another run_dir.")
+
+
+def check_start(path: Path, stored: Identity, identity: Identity) -> list[str]:
+    """The changed settings that apply from this checkpoint on. Those that cannot apply are refused."""
+    changed = {key: line for key, line in differences(stored, identity).items() if key != "ckpt_path"}
+    if refused := [line for key, line in changed.items() if key in STRUCTURAL]:
+        listed = "".join(f"\n  {line}" for line in refused)
+        raise InputError(f"{path} cannot go on with these changes:{listed}\nPass its run's config.yaml as --config.")
+    return list(changed.values())

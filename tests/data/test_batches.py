@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+from fcnn_lightning import FashionMNISTDataModule
+from fcnn_lightning.data.steps import Augmentation, EvaluationSteps, TrainingSteps
+
+
+def test_both_paths_give_the_same_augmented_batches():
+    options = {"source": "sample", "flip": 0.5, "shift": 2, "num_workers": 1}
+    resident, loader = (FashionMNISTDataModule(resident=r, **options).train_dataloader() for r in ("auto", False))
+    assert isinstance(loader, DataLoader) and loader.persistent_workers
+    assert not isinstance(resident, DataLoader)
+    for ours, theirs in zip(resident, loader, strict=True):
+        assert torch.equal(ours[0], theirs[0]) and torch.equal(ours[1], theirs[1])
+    plain = next(iter(FashionMNISTDataModule("sample").train_dataloader()))[0]
+    assert 0.1 < (next(iter(resident))[0] == plain).flatten(1).all(1).float().mean() < 0.45
+
+
+def test_the_validation_rows_are_fixed_and_apart():
+    (train, val), (_, other) = (FashionMNISTDataModule("sample", seed=seed).rows for seed in (0, 1))
+    assert val.tolist() == other.tolist()
+    assert sorted([*train, *val]) == list(range(3000))
+
+
+@given(st.integers(1, 60), st.integers(1, 20), st.integers(1, 4))
+def test_ranks_share_each_batch_and_weigh_each_row_once(count, size, world):
+    def steps(rank, of):
+        return list(TrainingSteps(np.arange(count), size, Augmentation(), 0, (rank, of), None))
+
+    for whole, *parts in zip(steps(0, 1), *(steps(rank, world) for rank in range(world)), strict=True):
+        shares = [1 if part.share is None else part.share for part in parts]
+        assert sorted(row for part, share in zip(parts, shares) if share for row in part.rows) == sorted(whole.rows)
+        assert np.mean([part.rows.mean() * share for part, share in zip(parts, shares)]) == pytest.approx(
+            whole.rows.mean()
+        )
+    scored = [
+        row
+        for rank in range(world)
+        for step in EvaluationSteps(np.arange(count), size, (rank, world))
+        for row in step.rows
+    ]
+    assert sorted(scored) == list(range(count))

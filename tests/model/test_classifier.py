@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+import torch
+from lightning import Trainer
+from sklearn.metrics import accuracy_score, log_loss
+
+from fcnn_lightning import FCNN, FashionMNISTDataModule, FCNNClassifier
+from fcnn_lightning.model.preprocess import Preprocess
+
+
+@pytest.mark.parametrize(("layers", "count"), [(0, 7850), (1, 814_090), (2, 1_863_690)])
+def test_the_net_has_the_layers_asked_for(layers, count):
+    net = FCNN(layers)
+    assert sum(parameter.numel() for parameter in net.parameters()) == count
+    assert net(torch.zeros(3, 1, 28, 28)).shape == (3, 10)
+
+
+def test_plain_preprocessing_maps_pixels_to_minus_one_and_one():
+    assert Preprocess(2, 1, 0)(torch.tensor([[0, 255]], dtype=torch.uint8)).tolist() == [[-1, pytest.approx(1)]]
+
+
+def test_whitening_matches_its_formula(sample):
+    images = sample.train.images[:1500]
+    (preprocess := Preprocess(784, 0.5, 1.0)).fit(images)
+    x = np.sqrt(images.flatten(1).numpy() / 255) * 2 - 1
+    x -= x.mean(0)
+    _, singular, directions = np.linalg.svd(x, full_matrices=False)
+    expected = x @ directions.T / np.sqrt(singular**2 / len(x) + 1) @ directions
+    np.testing.assert_allclose(preprocess(images), expected / expected.std(), atol=2e-3)
+
+
+def test_local_units_start_concentrated_and_fully_connected():
+    weight = FCNNClassifier(init_radius=0.8).net.layers[0].weight
+    assert (weight.square().topk(16).values.sum(1) > 0.95).all()
+    assert (weight != 0).float().mean() > 0.999
+
+
+def test_module_and_data_work_under_a_users_own_trainer(sample):
+    model, data = FCNNClassifier(hidden_size=32, lr=0.05, whitening=1.0), FashionMNISTDataModule("sample")
+    trainer = Trainer(accelerator="cpu", max_epochs=3, enable_progress_bar=False)
+    trainer.fit(model, data)
+    scores = trainer.test(model, data, verbose=False)[0]
+    loaded = FCNNClassifier.load_from_checkpoint(trainer.checkpoint_callback.best_model_path, weights_only=True)
+    chances = loaded.eval()(sample.test.images).softmax(1).detach().numpy()
+    assert scores["test/acc"] == pytest.approx(accuracy_score(sample.test.labels, chances.argmax(1)))
+    assert scores["test/loss"] == pytest.approx(log_loss(sample.test.labels, chances), rel=1e-4)
+    assert scores["test/acc"] > 0.6
+    (on_training_rows := Preprocess(784, 1, 1.0)).fit(sample.train.images[data.rows[0]])
+    assert torch.equal(loaded.preprocess.matrix, on_training_rows.matrix)
+
+
+def test_the_net_takes_its_shape_from_the_data():
+    np.savez(
+        "letters.npz", x_train=np.random.RandomState(0).randint(256, size=(260, 5, 7)), y_train=np.arange(260) % 26 + 1
+    )
+    trainer = Trainer(accelerator="cpu", max_epochs=1, enable_progress_bar=False)
+    trainer.fit(FCNNClassifier(hidden_size=8), FashionMNISTDataModule("letters.npz"))
+    loaded = FCNNClassifier.load_from_checkpoint(trainer.checkpoint_callback.best_model_path, weights_only=True)
+    assert loaded(torch.zeros(2, 5, 7)).shape == (2, 26)

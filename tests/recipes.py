@@ -1,0 +1,35 @@
+"""Settings that train in a moment, and what tests need to compare runs."""
+
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[1]
+FULL_SET = Path("/usr/share/datasets/fashion-mnist")
+# 2,750 training rows in batches of 48: three whole chunks, a ragged one, and a ragged last batch.
+SMALL = {
+    "data.source": "sample",
+    "model.hidden_size": 32,
+    "data.batch_size": 48,
+    "model.lr": 0.05,
+    "trainer.max_epochs": 2,
+}
+NOISY = SMALL | {"model.dropout": 0.2, "data.flip": 0.5, "data.shift": 1}
+
+
+def flags(overrides):
+    return [f"--{key}={value}" for key, value in overrides.items()]
+
+
+def weights(folder):
+    state = torch.load(Path(folder, "last.ckpt"), weights_only=True)["state_dict"]
+    return torch.cat([tensor.flatten() for name, tensor in state.items() if name.startswith("net.")])
+
+
+def curves(run):
+    """metrics.csv without the columns that depend on the clock."""
+    return [{k: v for k, v in row.items() if k not in ("time", "speed/images_per_s")} for row in run.metrics]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

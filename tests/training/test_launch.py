@@ -1,0 +1,179 @@
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from lightning import Callback
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams import metadata
+from torch.overrides import TorchFunctionMode
+
+from fcnn_lightning import FCNNClassifier, InputError, RunFailed, train
+
+from ..commands import call, python
+from ..recipes import NOISY, SMALL, curves, flags, snapshot, weights
+
+
+def test_the_command_shows_an_opening_epochs_and_a_summary_and_nothing_else():
+    done = python("-m", "fcnn_lightning.fit", "--config", "cpu", *flags(SMALL))
+    assert done.returncode == 0
+    starts = [line.split()[0] for line in done.stderr.splitlines()]
+    assert starts == [
+        "device",
+        "precision",
+        "data",
+        "files",
+        "batches",
+        "path",
+        "run",
+        "WARNING:",
+        "For",
+        "epoch",
+        "epoch",
+    ]
+    for word in ("accuracy", "seconds", "images/s", "MB", "tensorboard --logdir runs/cpu-", "SAMPLE"):
+        assert word in done.stdout
+
+
+def test_the_seed_decides_the_weights_and_the_folder(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["ipykernel_launcher.py", "-f", "kernel.json"])
+    first, other = train("cpu", NOISY), train("cpu", NOISY | {"seed_everything": 1})
+    again = train(first.path / "config.yaml", run_dir="again")
+    assert first.path != other.path
+    assert torch.equal(weights(first.path), weights(again.path))
+    assert not torch.equal(weights(first.path), weights(other.path))
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_all_paths_give_the_same_run():
+    fast = train("cpu", NOISY, run_dir="fast")
+    for name, changes in (("stock", {"execution": "stock"}), ("loader", {"data.resident": False})):
+        other = train("cpu", NOISY | changes | {"model.fused": True}, run_dir=name)
+        assert other.result["execution"] == "stock"
+        assert torch.equal(weights(name), weights("fast"))
+        assert curves(other) == curves(fast)
+
+
+def test_tensorboard_gets_curves_against_real_updates_and_the_settings(run):
+    events = EventAccumulator(str(run.path)).Reload()
+    tags = {"train/loss", "train/acc", "val/loss", "val/acc", "test/acc", "lr", "speed/images_per_s"}
+    assert set(events.Tags()["scalars"]) == tags
+    assert [event.step for event in events.Scalars("train/loss")] == list(range(2, 4 * 58 + 1, 2))
+    assert [event.step for event in events.Scalars("val/acc")] == [58, 116, 174, 232]
+    assert events.Scalars("test/acc")[0].value == pytest.approx(run.result["test_accuracy"])
+    content = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+    assert metadata.parse_session_start_info_plugin_data(content).hparams["model.lr"].number_value == 0.05
+
+
+class CountBatches(Callback):
+    count = 0
+
+    def on_train_batch_end(self, *args):
+        self.count += 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "updates"),
+    [
+        ({"trainer.max_steps": 7}, 7),
+        ({"trainer.limit_train_batches": 5}, 10),
+        ({"trainer.accumulate_grad_batches": 4}, 30),
+        ({"trainer.gradient_clip_val": 0.5}, 116),
+        ({"trainer.val_check_interval": 20}, 116),
+        ({"trainer.fast_dev_run": True}, 1),
+    ],
+)
+def test_flags_that_count_batches_keep_their_meaning(changes, updates, capsys):
+    result = train("cpu", SMALL | changes).result
+    assert (result["execution"], result["updates"]) == ("stock", updates)
+    assert f"{next(iter(changes))} works on single batches" in capsys.readouterr().err
+
+
+def test_a_callback_that_watches_batches_sees_every_one():
+    train("cpu", SMALL, callbacks=[counter := CountBatches()])
+    assert counter.count == 116
+
+
+def test_early_stopping_and_model_checkpoint_work_on_the_fast_path():
+    best = ModelCheckpoint(monitor="val/acc", mode="max")
+    callbacks = [EarlyStopping("val/acc", mode="max", min_delta=1, patience=1), best]
+    run = train("cpu", SMALL | {"trainer.max_epochs": 9}, callbacks=callbacks)
+    assert (run.result["execution"], run.result["epochs"]) == ("eager", 2)
+    assert FCNNClassifier.load_from_checkpoint(best.best_model_path, weights_only=True).hparams.hidden_size == 32
+    (run.path / "result.json").unlink()  # as if killed just before the end
+    assert train("cpu", SMALL | {"trainer.max_epochs": 9}, callbacks=callbacks).result["updates"] == 116
+
+
+def test_callbacks_can_come_from_the_command_line():
+    stopping = [
+        "--trainer.callbacks+=EarlyStopping",
+        "--trainer.callbacks.monitor=val/acc",
+        "--trainer.callbacks.patience=1",
+    ]
+    status, out, _ = call(
+        "fit", "--config=cpu", *flags(SMALL), "--trainer.max_epochs=9", *stopping, "--trainer.callbacks.min_delta=1"
+    )
+    assert status == 0
+    assert "2 epoch(s)" in out
+
+
+def test_val_size_0_trains_on_every_row():
+    result = train("cpu", SMALL | {"data.val_size": 0}).result
+    assert (result["updates"], result["val_accuracy"]) == (2 * 63, None)
+
+
+def test_a_finished_run_is_reported_and_another_run_is_refused(capsys):
+    first = train("cpu", SMALL, run_dir="run")
+    before = snapshot("run")
+    assert train("cpu", SMALL | {"data.num_workers": 3}, run_dir="run").result == first.result
+    assert "To train afresh" in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"model.lr: 0.05 there, 0.2 here"):
+        train("cpu", SMALL | {"model.lr": 0.2}, run_dir="run")
+    assert snapshot("run") == before
+
+
+def test_a_folder_with_other_files_is_refused():
+    Path("notes.txt").write_text("mine")
+    with pytest.raises(InputError, match=r"notes\.txt"):
+        train("cpu", SMALL, run_dir=".")
+
+
+def test_divergence_stops_with_status_1_and_keeps_finite_weights():
+    wild = SMALL | {"model.lr": 20, "model.warmup": 0.9, "model.weight_decay": 1, "checkpoint_seconds": 0}
+    status, _, err = call("fit", "--config=cpu", *flags(wild), "--run_dir=run")
+    assert status == 1
+    assert "Lower model.lr" in err
+    assert weights("run").isfinite().all()
+    assert not Path("run/result.json").exists()
+
+
+def test_host_reads_do_not_grow_with_the_updates(monkeypatch):
+    class Reads(TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            self.count += func.__name__ in ("item", "cpu", "tolist", "__float__", "__bool__")
+            return func(*args, **(kwargs or {}))
+
+    monkeypatch.setattr("fcnn_lightning.training.recorder.READ_SECONDS", 1e9)
+    counts = []
+    for size in (48, 12):
+        with Reads() as reads:
+            train("cpu", SMALL | {"data.batch_size": size, "model.lr": 0.01, "checkpoint_seconds": 1e9})
+        counts.append(reads.count)
+    assert counts[0] == counts[1] > 0
+
+
+def test_running_out_of_memory_gets_advice():
+    with pytest.raises(RunFailed, match=r"out of memory.*hidden_size"):
+        train("cpu", SMALL | {"model.hidden_size": 2**40, "model.num_layers": 1}, run_dir="run")
+    assert train("cpu", SMALL, run_dir="run").finished
+
+
+@pytest.mark.full_data
+def test_the_a100_preset_reaches_its_accuracy_on_the_full_set():
+    result = train("a100", {"data.download": False}).result
+    assert (result["dataset"], result["test_count"], result["epochs"]) == ("fashion-mnist", 10_000, 2)
+    assert result["test_accuracy"] >= 0.897

@@ -1,0 +1,143 @@
+import errno
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from fcnn_lightning import InputError, Run, RunFailed, train
+
+from ..commands import start_fit, wait_for
+from ..recipes import NOISY, curves, flags, snapshot, weights
+
+ONE_CHUNK = {"trainer.max_time": "00:00:00:00"}
+PATHS = {"resident": {}, "loader": {"data.resident": False, "data.num_workers": 2}}
+KILLS = int(os.environ.get("KILLS", 2))  # for each path
+
+
+def assert_same_run(folder, whole):
+    assert torch.equal(weights(folder), weights(whole.path))
+    assert curves(Run.open(folder)) == curves(whole)
+    steps = [[e.step for e in EventAccumulator(str(f)).Reload().Scalars("train/loss")] for f in (folder, whole.path)]
+    assert steps[0] == steps[1]
+    assert len(Run.open(folder).result["epoch_seconds"]) == whole.result["epochs"]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *PATHS.values(),
+        {"trainer.accumulate_grad_batches": 3},
+        {"trainer.val_check_interval": 16},
+        {"trainer.max_steps": 100},
+    ],
+)
+def test_a_run_stopped_after_every_chunk_ends_like_an_unbroken_one(changes):
+    whole = train("cpu", NOISY | changes, run_dir="whole")
+    sittings = next(n for n in range(1, 20) if train("cpu", NOISY | changes | ONE_CHUNK, run_dir="cut").finished)
+    assert sittings >= 4
+    assert_same_run("cut", whole)
+
+
+def test_a_run_can_change_path_and_precision_between_sittings():
+    fused = NOISY | {"model.fused": True}
+    whole = train("cpu", fused, run_dir="whole")
+    train("cpu", fused | ONE_CHUNK | {"trainer.precision": "bf16-mixed"}, run_dir="cut")
+    train("cpu", fused | ONE_CHUNK | PATHS["loader"], run_dir="cut")
+    train("cpu", fused, run_dir="cut")
+    assert_same_run("cut", whole)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_kill_9_at_random_moments(path):
+    settings = NOISY | PATHS[path] | {"checkpoint_seconds": 0, "trainer.max_epochs": 5}
+    whole, chance, killed = train("cpu", settings, run_dir="whole"), random.Random(0), 0
+    for attempt in range(5 * KILLS):
+        folder = Path(f"run{attempt}")
+        process = start_fit(["--config=cpu", *flags(settings), f"--run_dir={folder}"])
+        wait_for(folder.exists)
+        time.sleep(chance.uniform(0, whole.result["train_seconds"]))
+        process.kill()
+        process.join()
+        killed += not (folder / "result.json").exists()
+        train("cpu", settings, run_dir=folder)
+        assert_same_run(folder, whole)
+        assert not list(folder.glob(".*"))
+        if killed == KILLS:
+            break
+    assert killed == KILLS
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+def test_a_signal_to_the_whole_group_saves_a_state_that_resumes(number, status, path):
+    settings = NOISY | PATHS[path] | {"trainer.max_epochs": 4}
+    process = start_fit(["--config=cpu", *flags(settings), "--run_dir=cut"])
+    wait_for(lambda: Path("cut/metrics.csv").exists() and Path("cut/metrics.csv").read_text().count("\n") > 2)
+    os.killpg(process.pid, number)
+    process.join()
+    assert process.exitcode == status
+    assert 0 < torch.load("cut/last.ckpt", weights_only=True)["global_step"] < 4 * 58
+    train("cpu", settings, run_dir="cut")
+    assert_same_run("cut", train("cpu", settings, run_dir="whole"))
+
+
+def test_a_run_that_lacks_only_its_result_finishes():
+    whole = train("cpu", NOISY, run_dir="whole")
+    expected = train("cpu", NOISY, run_dir="cut").result
+    Path("cut/result.json").unlink()
+    assert train("cpu", NOISY, run_dir="cut").result["val_accuracy"] == expected["val_accuracy"]
+    assert_same_run("cut", whole)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS, errno.EACCES])
+def test_a_failing_disk_keeps_the_previous_checkpoint(code, monkeypatch):
+    train("cpu", NOISY | ONE_CHUNK, run_dir="run")
+    before = Path("run/last.ckpt").read_bytes()
+
+    def refuse(descriptor):
+        if os.fstat(descriptor).st_size > 100_000:
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", refuse)
+    with pytest.raises(RunFailed, match=f"last.ckpt: {os.strerror(code)}"):
+        train("cpu", NOISY, run_dir="run")
+    assert Path("run/last.ckpt").read_bytes() == before
+    assert not list(Path("run").glob(".*"))
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:99_999] + b"\xff" * 9 + b[100_008:]]
+)
+def test_a_damaged_checkpoint_is_named_and_kept(damage):
+    train("cpu", NOISY | ONE_CHUNK, run_dir="run")
+    Path("run/last.ckpt").write_bytes(damage(Path("run/last.ckpt").read_bytes()))
+    before = snapshot("run")
+    with pytest.raises(InputError, match=r"run/last\.ckpt is damaged"):
+        train("cpu", NOISY, run_dir="run")
+    assert snapshot("run") == before
+
+
+def test_ckpt_path_applies_a_change_or_refuses_it():
+    train("cpu", NOISY, run_dir="first")
+    onward = NOISY | {"ckpt_path": "first/last.ckpt", "trainer.max_epochs": 3}
+    frozen = train("cpu", onward | {"model.lr": 0.0})
+    assert frozen.result["updates"] == 3 * 58
+    assert torch.equal(weights(frozen.path), weights("first"))
+    plain, decayed = (weights(train("cpu", onward | {"model.weight_decay": decay}).path) for decay in (0, 0.5))
+    assert decayed.norm() < 0.9 * plain.norm()
+    with pytest.raises(InputError, match="hidden_size: 32 there, 8 here"):
+        train("cpu", onward | {"model.hidden_size": 8})
+    with pytest.raises(InputError, match=r"Raise trainer\.max_epochs"):
+        train("cpu", onward | {"model.lr": 0.3, "trainer.max_epochs": 2})
+
+
+def test_a_users_checkpoint_from_inside_a_chunk_resumes_exactly():
+    fused = NOISY | {"model.fused": True, "model.dropout": 0}
+    whole = train("cpu", fused, callbacks=[ModelCheckpoint("mine", "{step}", every_n_train_steps=21, save_top_k=-1)])
+    assert torch.equal(weights(train("cpu", fused | {"ckpt_path": "mine/step=21.ckpt"}).path), weights(whole.path))

@@ -1,0 +1,72 @@
+"""What is timed side by side: this package's ladder, one change a rung, and the peers."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from ..data.images import ImageSet
+from ..errors import RunFailed
+from ..training.config import from_python
+from ..training.hardware import has_native_bf16
+from ..training.launch import launch
+from . import peers
+
+NAIVE_ROWS = 300
+OURS = "fused SGD, in chunks"  # the rung that does the same work as the peers: fp32, no graph
+
+
+@dataclass(frozen=True)
+class Contender:
+    group: str
+    name: str
+    rows: int  # how many images its epoch has
+    measure: Callable[[], float]
+    lacking: str | None = None  # why it cannot run here
+
+
+def short_run(images: ImageSet, rows: int, preset: str, overrides: dict[str, Any]) -> dict[str, Any]:
+    """The result of a real run on the first rows, in a folder that is thrown away."""
+    part = replace(images, train=images.train[:rows], test=images.test[:100])
+    with tempfile.TemporaryDirectory() as folder:
+        settings = from_python(preset, overrides | {"data.val_size": 0, "run_dir": folder, "checkpoint_seconds": 1e6})
+        return launch(settings, part, verbose=False).result
+
+
+def contenders(images: ImageSet, rows: int, device: torch.device, epochs: int) -> list[Contender]:
+    def rung(
+        name: str, preset: str, changes: dict[str, Any], lacking: str | None = None, rows: int = rows
+    ) -> Contender:
+        def measure() -> float:
+            result = short_run(images, rows, preset, changes | {"trainer.max_epochs": epochs})
+            if changes.get("execution") == "auto" and result["execution"] != "graph":
+                raise RunFailed("no graph was replayed")
+            return result["epoch_seconds"][-1]
+
+        return Contender("ladder", name, rows, measure, lacking)
+
+    def peer(name: str, measure: Callable[..., float], lacking: str | None = None) -> Contender:
+        return Contender("peers", name, rows, partial(measure, images.train[:rows], device, epochs), lacking)
+
+    resident = {"data.resident": True, "execution": "stock"}
+    fused = resident | {"execution": "eager"}
+    mixed = fused | ({"trainer.precision": "bf16-mixed"} if has_native_bf16(device) else {})
+    return [
+        rung("naive", "naive", {}, rows=min(rows, NAIVE_ROWS)),
+        rung("baseline", "baseline", {}),
+        rung("resident data", "baseline", resident),
+        rung(OURS, "baseline", fused),
+        rung("mixed precision", "baseline", mixed, None if has_native_bf16(device) else "needs a GPU with bf16"),
+        rung(
+            "graph replay", "baseline", mixed | {"execution": "auto"}, None if device.type == "cuda" else "needs a GPU"
+        ),
+        peer("torch loop, DataLoader", peers.loader_loop),
+        peer("stock Lightning, DataLoader", peers.stock_lightning),
+        peer("torch loop, resident, fused", peers.resident_loop),
+        peer("JAX, one jitted scan", peers.jax_scan, None if find_spec("jax") else "JAX is not installed"),
+        peer("floor: matrix products alone", peers.matrix_products),
+    ]

@@ -1,0 +1,140 @@
+"""Other ways to do the baseline's work, each written as its users would. Each returns the seconds of one epoch.
+
+The work: the 784-1024-1024-10 net, batches of 128, SGD at 0.01 with momentum 0.9, pixels in [-1, 1], fp32.
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import LightningModule, Trainer
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+
+from ..data.images import Split
+from ..errors import RunFailed
+from ..examples.slow_script import Pictures
+from ..training.hardware import synchronize
+from ..training.progress import quiet_lightning
+
+BATCH, LR, MOMENTUM, WORKERS = 128, 0.01, 0.9, 4
+SIZES = (784, 1024, 1024, 10)
+
+
+def last_epoch_seconds(epoch: Callable[[], object], device: torch.device, epochs: int) -> float:
+    for _ in range(epochs):
+        synchronize(device)
+        started = time.perf_counter()
+        epoch()
+        synchronize(device)
+    return time.perf_counter() - started
+
+
+def make_net() -> nn.Module:
+    layers = [layer for sizes in pairwise(SIZES) for layer in (nn.Linear(*sizes), nn.ReLU(inplace=True))]
+    return nn.Sequential(nn.Flatten(), *layers[:-1])
+
+
+def usual_loader(split: Split, device: torch.device) -> DataLoader:
+    pin = device.type == "cuda"
+    return DataLoader(
+        Pictures(split), BATCH, shuffle=True, num_workers=WORKERS, persistent_workers=True, pin_memory=pin
+    )
+
+
+def torch_loop(batches: Callable[[], Iterable[Any]], device: torch.device, epochs: int, fused: bool) -> float:
+    net = make_net().to(device)
+    optimizer = torch.optim.SGD(net.parameters(), LR, MOMENTUM, fused=fused or None)
+
+    def epoch() -> None:
+        for images, labels in batches():
+            F.cross_entropy(net(images.to(device, non_blocking=True)), labels.to(device, non_blocking=True)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return last_epoch_seconds(epoch, device, epochs)
+
+
+def loader_loop(split: Split, device: torch.device, epochs: int) -> float:
+    with quiet_lightning():
+        loader = usual_loader(split, device)
+        return torch_loop(lambda: loader, device, epochs, fused=False)
+
+
+def resident_loop(split: Split, device: torch.device, epochs: int) -> float:
+    images, labels = split.images.to(device) / 127.5 - 1, split.labels.to(device)
+
+    def batches() -> Iterable[Any]:
+        return ((images[rows], labels[rows]) for rows in torch.randperm(len(labels), device=device).split(BATCH))
+
+    return torch_loop(batches, device, epochs, fused=True)
+
+
+class UsualModule(LightningModule):
+    def __init__(self) -> None:
+        super().__init__()
+        self.net = make_net()
+
+    def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
+        loss = F.cross_entropy(self.net(batch[0]), batch[1])
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), LR, MOMENTUM)
+
+    def on_train_epoch_start(self) -> None:
+        self.started = time.perf_counter()
+
+    def on_train_epoch_end(self) -> None:
+        synchronize(self.device)
+        self.seconds = time.perf_counter() - self.started
+
+
+def stock_lightning(split: Split, device: torch.device, epochs: int) -> float:
+    off: dict[str, Any] = dict.fromkeys(
+        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+    )
+    with quiet_lightning():
+        trainer = Trainer(accelerator=device.type, devices=1, max_epochs=epochs, **off)
+        trainer.fit(module := UsualModule(), usual_loader(split, device))
+    return module.seconds
+
+
+def jax_scan(split: Split, device: torch.device, epochs: int) -> float:
+    """In a process of its own: JAX's threads do not survive the forks of a DataLoader."""
+    with tempfile.TemporaryDirectory() as scratch:
+        np.savez(file := Path(scratch, "rows.npz"), images=split.images.numpy(), labels=split.labels.numpy())
+        arguments = map(
+            str, (Path(__file__).with_name("jax_scan.py"), file, device.type, epochs, BATCH, LR, MOMENTUM, *SIZES)
+        )
+        done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+    if done.returncode:
+        raise RunFailed(f"JAX failed: {done.stderr.strip().rpartition(chr(10))[2][:80]}")
+    return float(done.stdout)
+
+
+def matrix_products(split: Split, device: torch.device, epochs: int) -> float:
+    """The floor: an update's eight products, into buffers that exist already."""
+    values = [torch.randn(BATCH, size, device=device) for size in SIZES]
+    weights = [torch.randn(outputs, inputs, device=device) for inputs, outputs in pairwise(SIZES)]
+    products = [(values[n], weight.T) for n, weight in enumerate(weights)]
+    for n in reversed(range(len(weights))):
+        products += [(values[n + 1].T, values[n])] + [(values[n + 1], weights[n])] * (n > 0)
+    results = [a @ b for a, b in products]
+    updates = -(-len(split) // BATCH)
+
+    def epoch() -> None:
+        for _ in range(updates):
+            for (a, b), result in zip(products, results):
+                torch.mm(a, b, out=result)
+
+    return last_epoch_seconds(epoch, device, epochs) * len(split) / (updates * BATCH)

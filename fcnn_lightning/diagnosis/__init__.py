@@ -1,0 +1,1 @@
+"""Finding out why a training script is slow."""

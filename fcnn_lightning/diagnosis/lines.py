@@ -1,0 +1,34 @@
+"""Finding the line of the user's own code behind an event."""
+
+import linecache
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+
+PACKAGE = Path(__file__).parents[1]
+LIBRARIES = (sysconfig.get_path("stdlib"), str(PACKAGE), "<frozen")
+
+
+def is_users(file: str) -> bool:
+    in_library = file.startswith(LIBRARIES) or "site-packages" in file or "dist-packages" in file
+    return not in_library or file.startswith(str(PACKAGE / "examples"))
+
+
+def first_users_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    for frame, number in frames:
+        if is_users(file := frame.f_code.co_filename):
+            return f"{Path(file).name}:{number}: {linecache.getline(file, number).strip()}"
+    return None
+
+
+def calling_line() -> str | None:
+    return first_users_line(traceback.walk_stack(sys._getframe()))
+
+
+def failing_line(error: BaseException) -> str | None:
+    """Preferably the call of the model, not a line inside it: that is where a batch has to be moved."""
+    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
+    return first_users_line(item for item in frames if item[0].f_code.co_name != "forward") or first_users_line(frames)

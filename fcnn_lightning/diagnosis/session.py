@@ -1,0 +1,109 @@
+"""One diagnosis: run the user's code under the observer, stop it, and take the measurements."""
+
+import os
+import signal
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from statistics import fmean
+
+import torch
+
+from ..console import notice
+from ..errors import check_range
+from ..training.hardware import has_native_bf16, peak_memory
+from .answer import Diagnosis
+from .lines import failing_line
+from .measurements import Measurements
+from .observer import Observer, Stop
+from .probes import run_probes
+from .timeline import free_running, mean_phases, steady
+
+
+def diagnose_call(
+    function: Callable[[], object], updates: int = 200, seconds: float = 10, timeout: float = 120
+) -> Diagnosis:
+    """Really run a training function, stop it after `updates` updates or `seconds` of training, and explain its speed.
+
+    `timeout` is the most that it may take besides, to start up or otherwise. The function's model keeps the updates
+    that it has made.
+    """
+    check_range("updates", updates, 2)
+    check_range("seconds", seconds, 0.01, 1e6)
+    check_range("timeout", timeout, 0.01, 1e6)
+    notice(
+        f"Your code really runs now, with all that it does, for at most {updates} updates or {seconds:g} s of training."
+    )
+    seen, m = Observer(updates, seconds), Measurements(ending="ran to its end")
+    try:
+        with (
+            alarm(seconds + timeout, lambda: seen.stop(f"was stopped after {seconds + timeout:g} seconds")),
+            seen.watching(),
+        ):
+            function()
+    except Stop:
+        pass
+    except SystemExit as leaving:
+        if leaving.code not in (0, None):
+            m.ending, m.crash = "failed", f"It exited with {leaving.code!r}."
+    except Exception as error:
+        m.ending, m.crash = "crashed", "".join(traceback.format_exception_only(error)).strip()
+        m.crash_line, m.crash_in_evaluation = failing_line(error), seen.evaluating
+    m.ending = seen.stopped or m.ending
+    describe_device(seen, m)
+    describe_updates(seen, m)
+    if m.phases:
+        notice("Trying changes on a copy of the model...")
+        run_probes(seen, m)
+    return Diagnosis(m)
+
+
+@contextmanager
+def alarm(seconds: float, ring: Callable[[], None]) -> Iterator[None]:
+    """Reaches even a script that never calls torch. It rings again in case the script swallows the first one."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGALRM, lambda *_: ring())
+    signal.setitimer(signal.ITIMER_REAL, seconds, 2)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+
+
+def describe_device(seen: Observer, m: Measurements) -> None:
+    m.device, m.input_device = str(seen.device), str(seen.input_device)
+    m.memory_used = peak_memory(seen.device)
+    m.memory_total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    m.gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    if seen.device.type == "cuda":
+        m.memory_total = torch.cuda.get_device_properties(seen.device).total_memory
+        m.tensor_cores = m.native_bf16 = has_native_bf16(seen.device)
+        matmul = torch.backends.cuda.matmul  # the old switch cannot be read once the new one has been set
+        m.tf32 = matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32
+    elif os.path.exists("/proc/cpuinfo"):
+        with open("/proc/cpuinfo") as info:
+            m.native_bf16 = "bf16" in info.read()
+
+
+def describe_updates(seen: Observer, m: Measurements) -> None:
+    m.updates = seen.backward_passes and (len(seen.timeline.updates) or seen.backward_passes)
+    if not (updates := steady(seen.timeline.updates)):
+        return
+    m.phases = mean_phases(updates)
+    m.batch_size, m.images_per_update = seen.batch_size, fmean(update.images for update in updates)
+    weights = next(seen.calls[0].module.parameters()).dtype if seen.calls else torch.float32
+    m.dtype = str(seen.autocast or weights).removeprefix("torch.")
+    sgd_groups = [group for o in seen.optimizers if isinstance(o, torch.optim.SGD) for group in o.param_groups]
+    m.plain_sgd = bool(sgd_groups) and not any(group["momentum"] for group in sgd_groups)
+    reads = sum((update.host_reads for update in updates), Counter[str | None]())
+    m.host_reads = reads.total() / len(updates) if 2 * sum(bool(u.host_reads) for u in updates) >= len(updates) else 0.0
+    m.host_read_seconds = fmean(update.host_read_seconds for update in free_running(updates))
+    lines = seen.lines | {"host-read": max(reads, key=reads.__getitem__, default=None)}
+    if seen.loader is not None:
+        m.workers, lines["loader"] = seen.loader.num_workers, seen.loader_lines.get(seen.loader)
+    m.lines = {name: line for name, line in lines.items() if line}

@@ -1,0 +1,38 @@
+import json
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+from fcnn_lightning import FCNN
+from fcnn_lightning.benchmark import contenders, peers, suite
+from fcnn_lightning.benchmark.contenders import Contender
+
+from ..commands import call
+
+
+def test_the_command_writes_every_part(monkeypatch):
+    monkeypatch.setattr(suite, "QUICK_ROWS", 256)
+    monkeypatch.setattr(suite, "BATCH_SIZES", (256,))
+    monkeypatch.setattr(contenders, "NAIVE_ROWS", 4)
+    status, out, _ = call("bench", "--quick", "--source=sample", "--rounds=1")
+    figures = json.loads(Path("bench/bench.json").read_text())
+    epochs = {entry["name"]: entry for entry in figures["epochs"]}
+    assert status == 0 and len(epochs) == 11
+    assert epochs["naive"]["extrapolated"] and "extrapolated" in out
+    assert bool(epochs["graph replay"]["not_run"]) != torch.cuda.is_available()
+    assert all(bool(entry["not_run"]) != bool(entry["seconds"]) for entry in epochs.values())
+    assert figures["time_to_accuracy"][0]["mean_test_accuracy"] > 0.7
+    assert figures["versions"]["torch"] in torch.__version__
+    assert Image.open("bench/ladder.png").format == "PNG"
+
+
+def test_rounds_are_interleaved_and_short_epochs_are_scaled():
+    clock = iter([1, 10, 9, 20, 2, 30])
+    lineup = [Contender("peers", name, rows, lambda: next(clock)) for name, rows in (("a", 100), ("b", 50))]
+    found = suite.time_epochs(lineup, 3, 100)
+    assert [(entry["median"], entry["extrapolated"]) for entry in found] == [(2, False), (40, True)]
+
+
+def test_the_peers_train_the_same_net():
+    assert [p.shape for p in peers.make_net().parameters()] == [p.shape for p in FCNN().parameters()]

@@ -1,0 +1,116 @@
+import csv
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from fcnn_lightning.data.framing import Framing
+from fcnn_lightning.data.sources import load_source
+
+from ..commands import call, python
+from ..data.writers import as_text, idx_bytes, png, put, table
+
+
+@pytest.fixture
+def known(run, sample):
+    images = sample.test.images[:200]
+    return images.numpy(), run.model(images).argmax(1).tolist()
+
+
+def labels(run, *inputs, **options):
+    return [prediction.label for prediction in run.predict(inputs, **options)]
+
+
+def test_pngs_and_unlabelled_tables_get_the_test_sets_predictions_in_order(run, known):
+    images, expected = known
+    for n, image in enumerate(images):
+        put(f"pictures/{n}.png", png(image))
+    put("rows.csv", as_text(row[1:] for row in table(images, expected)))
+    put("t10k-images-idx3-ubyte", idx_bytes(images))
+    np.savez("rows.npz", x_test=images)
+    assert labels(run, "pictures", "rows.csv", "t10k-images-idx3-ubyte", "rows.npz") == expected * 4
+
+
+def enlarged(image, resample=Image.Resampling.BICUBIC):
+    return Image.fromarray(image).resize((224, 224), resample)
+
+
+def on_white(image, path):
+    ImageOps.invert(enlarged(image)).convert("RGB").save(path, "JPEG")
+
+
+def turned(image, path):
+    (exif := Image.Exif())[0x0112] = 6
+    enlarged(image).rotate(90).save(path, "JPEG", exif=exif)
+
+
+def cut_out(image, path):
+    Image.merge("LA", [Image.new("L", (224, 224), 0), enlarged(image)]).save(path, "PNG")
+
+
+def off_centre_on_grey(image, path):
+    (sheet := Image.new("L", (500, 320), 255)).paste(ImageOps.invert(enlarged(image)), (40, 70))
+    sheet.point(lambda value: value * 0.85).save(path, "PNG")
+
+
+def sixteen_bits(image, path):
+    Image.fromarray(image.astype(np.uint16) * 257).save(path, "PNG")
+
+
+@pytest.mark.parametrize(
+    ("save", "share"), [(on_white, 0.95), (turned, 0.95), (cut_out, 0.95), (off_centre_on_grey, 0.8), (sixteen_bits, 1)]
+)
+def test_real_pictures_keep_their_predictions(save, share, run, known):
+    for n, image in enumerate(known[0]):
+        save(image, f"{n}.jpg")
+    assert np.mean(np.equal(labels(run, "."), known[1])) >= share
+
+
+def test_inversion_is_announced_and_can_be_overridden(run, known, capsys):
+    put("dark.png", png(255 - known[0][0]))
+    put("light.png", png(known[0][0]))
+    right = run.predict("light.png")[0].probability
+    assert not capsys.readouterr().err
+    assert run.predict("dark.png")[0].probability == right
+    assert "inverted" in capsys.readouterr().err
+    assert (
+        run.predict("dark.png", invert=False)[0].probability
+        == run.predict("light.png", invert=True)[0].probability
+        != right
+    )
+
+
+def test_a_model_of_dark_subjects_inverts_the_other_way(known):
+    framing = Framing.of(255 - known[0])
+    assert framing.needs_inverting(known[0][0]) and not framing.needs_inverting(255 - known[0][0])
+
+
+@pytest.mark.full_data
+def test_no_test_image_is_taken_for_an_inverted_one():
+    images = load_source("fashion-mnist", download=False).test.images.numpy()
+    framing = Framing.of(images[:200])
+    assert not any(map(framing.needs_inverting, images))
+    assert np.mean([framing.needs_inverting(image) for image in 255 - images]) > 0.995
+
+
+def test_unreadable_files_are_named_and_the_rest_predicted(run, known):
+    put("=1+1.png", png(known[0][0]))
+    put("broken.png", png(known[0][0])[:90])
+    status, out, err = call("predict", run.path, "broken.png", "=1+1.png", "missing.png", "--top_k", 2)
+    header, first, second = csv.reader(io.StringIO(out))
+    assert status == 2 and "broken.png" in err and "missing.png" in err
+    assert header == ["input", "label", "class", "probability"]
+    assert first[:3] == ["'=1+1.png", str(known[1][0]), run.class_names[known[1][0]]]
+    assert float(first[3]) >= float(second[3])
+    assert json.loads(call("predict", run.path, "=1+1.png", "--json")[1])[0]["input"] == "=1+1.png"
+    assert call("predict", run.path, "=1+1.png", "--top_k", 11)[:2] == (2, "")
+
+
+def test_predicting_does_not_import_lightning(run, known):
+    done = python("-X", "importtime", "-m", "fcnn_lightning.predict", run.path, put("a.png", png(known[0][0])))
+    assert done.returncode == 0 and Path("a.png").name in done.stdout
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "torch" in imported and not imported & {"lightning", "torchvision", "matplotlib", "scipy"}

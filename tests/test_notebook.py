@@ -1,0 +1,35 @@
+import os
+import re
+import signal
+import sys
+
+import nbformat
+from nbclient import NotebookClient
+from tensorboard import manager
+
+from .recipes import ROOT
+
+SHORTER = """
+DATA = "sample"
+from fcnn_lightning.benchmark import contenders, suite
+suite.QUICK_ROWS, suite.BATCH_SIZES, contenders.NAIVE_ROWS = 128, (256,), 2
+"""
+
+
+def test_the_notebook_runs_on_the_sample(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])
+    notebook = nbformat.read(ROOT / "notebooks" / "colab.ipynb", as_version=4)
+    next(cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])).source += SHORTER
+    try:
+        NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
+    finally:
+        boards = [board for board in manager.get_all() if board.logdir == str(tmp_path)]
+        for board in boards:
+            os.kill(board.pid, signal.SIGTERM)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    text = "".join(output.get("text", "") + output.get("data", {}).get("text/plain", "") for output in outputs)
+    assert len(boards) == 1
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
+    for expected in (" updates/s", "Best on validation", "drawing.png: Trouser", "not a fault", "ladder: baseline"):
+        assert expected in text
+    assert not re.search(r"\w+Warning", text)

@@ -1,0 +1,59 @@
+import ast
+import os
+import re
+import shlex
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import fcnn_lightning
+
+from .commands import call, python
+from .data.writers import png, put
+from .recipes import ROOT, SMALL, flags
+
+COMMANDS = ("fit", "evaluate", "predict", "export", "report", "sweep", "diagnose", "bench")
+LEVELS = {"data": 0, "model": 0, "runs": 1, "training": 2, "examples": 2, "sweeps": 3, "diagnosis": 3, "benchmark": 3}
+
+
+def test_a_built_wheel_trains_a_preset_from_any_folder():
+    assert python("-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", ROOT).returncode == 0
+    with zipfile.ZipFile(next(Path("dist").glob("*.whl"))) as wheel:
+        wheel.extractall("site")
+        assert {"fcnn_lightning/configs/sweeps/depth.yaml", "fcnn_lightning/data/sample/LICENSE"} <= set(
+            wheel.namelist()
+        )
+    environment = os.environ | {"PYTHONPATH": str(Path("site").absolute())}
+    assert "/site/" in python("-c", "from fcnn_lightning.yaml_files import *; print(PRESETS)", env=environment).stdout
+    done = python("-m", "fcnn_lightning.fit", "--config", "a100", *flags(SMALL), env=environment)
+    assert done.returncode == 0 and "runs/a100-" in done.stdout
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_is_listed_and_has_help(command):
+    assert f"  {command} " in call("__main__")[1]
+    status, out, _ = call(command, "--help")
+    assert status == 0 and f"fcnn_lightning.{command}" in out
+
+
+def test_public_names_resolve_and_hide_no_command():
+    assert [getattr(fcnn_lightning, name).__name__ for name in fcnn_lightning.__all__] == fcnn_lightning.__all__
+    assert not set(fcnn_lightning.__all__) & set(COMMANDS)
+
+
+@pytest.mark.parametrize("package", LEVELS)
+def test_imports_point_down(package):
+    for path in (ROOT / "fcnn_lightning" / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level > 1 and (target := node.module.split(".")[0]) in LEVELS:
+                assert LEVELS[target] < LEVELS[package], path
+
+
+def test_the_readmes_commands_work(sample):
+    put("shoe.jpg", png(sample.test.images[0].numpy()))
+    commands = re.findall(r"^python -m fcnn_lightning\.(\w+) ([^#\n]*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert {name for name, _ in commands} == set(COMMANDS)
+    for name, arguments in commands:
+        if name not in ("sweep", "diagnose", "bench"):  # these take minutes, and the notebook's test runs them
+            assert call(name, *shlex.split(arguments), *(flags(SMALL) if name == "fit" else []))[0] == 0, name

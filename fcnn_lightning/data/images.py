@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -93,7 +94,7 @@ def hold_out(count: int, held: int) -> tuple[np.ndarray, np.ndarray]:
 
 def plain_name(name: str) -> str:
     """A class name without what a folder name cannot keep: `T-shirt/top` and `t_shirt_top` are one class."""
-    return re.sub(r"[\W_]", "", name).casefold()
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def class_positions(labels: np.ndarray, names: Sequence[str], numbers: Sequence[int], origin: str) -> torch.Tensor:

@@ -102,6 +102,15 @@ def test_labels_can_be_words(encoding):
     assert read(text.encode(encoding)).labels.tolist() == ["Shirt, long", "Röcke"]
 
 
+def test_two_spellings_of_a_label_do_not_become_two_classes():
+    def labelled(*labels):
+        return read("label,p1,p2,p3,p4\n" + "".join(f"{label},0,9,0,1\n" for label in labels)).labels.tolist()
+
+    assert labelled("a", "A", "Ro\u0308cke", "Röcke") == ["a", "A", "Röcke", "Röcke"]
+    with pytest.raises(InputError, match=r"line 2: the label 'coat\.' is 'Coat' elsewhere"):
+        labelled("coat.", "Coat", "Coat")
+
+
 IMAGES = st.integers(2, 5).flatmap(
     lambda side: arrays(np.uint8, st.tuples(st.integers(1, 6), st.just(side), st.just(side)))
 )

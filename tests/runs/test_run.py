@@ -81,6 +81,12 @@ def test_a_stored_run_of_format_1_opens_whole_and_resumes():
     torch.testing.assert_close(weights("stored/interrupted"), weights(finished.path), atol=1e-3, rtol=0)
 
 
+def test_a_stored_whitened_model_gives_the_same_answers(sample):
+    np.savez("small.npz", x_test=sample.test.images[:, 2::4, 2::4], y_test=sample.test.labels)
+    stored = Run.open(STORED / "whitened")
+    assert stored.evaluate("small.npz").accuracy == stored.result["test_accuracy"] > 0.3
+
+
 LOADERS = {
     "pt2": """import torch
 extra = {"class_names.json": ""}

@@ -1,12 +1,14 @@
 """Pixels and labels as tables and arrays spell them, turned into bytes and whole numbers or words."""
 
 import math
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ...errors import InputError
+from ..images import plain_name
 
 MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "?"}
 
@@ -68,6 +70,7 @@ def as_number(text: str) -> float | None:
 
 def parse_labels(texts: Sequence[str], locate: Callable[[int], str]) -> np.ndarray | None:
     """Whole numbers if every label is one, else words; None if all are blank."""
+    texts = [unicodedata.normalize("NFC", text) for text in texts]
     counts = Counter(texts)
     if all(text.casefold() in MISSING for text in counts):
         return None
@@ -79,5 +82,12 @@ def parse_labels(texts: Sequence[str], locate: Callable[[int], str]) -> np.ndarr
             problem = f"the label is {text!r}" if text else "the label is missing"
             raise InputError(f"{locate(texts.index(text))}: {problem}; expected a class's whole number or name")
     if len(numbers) < len(counts):
+        spellings: dict[str, str] = {}
+        for text, _ in counts.most_common():
+            usual = spellings.setdefault(plain_name(text), text)
+            if usual != text and len(plain_name(text)) > 1 and text not in numbers:  # a and A may be two classes
+                raise InputError(
+                    f"{locate(texts.index(text))}: the label {text!r} is {usual!r} elsewhere; spell them alike"
+                )
         return np.array(texts)
     return np.array([numbers[text] for text in texts], dtype=np.int64)

@@ -16,6 +16,7 @@ model:
   pixel_power: 0.5
   whitening: 1.0
   init_radius: 1.5
+  distance_decay: 4e-3
 data:
   batch_size: 256
   flip: 0.5

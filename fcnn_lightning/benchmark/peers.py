@@ -1,6 +1,7 @@
 """Other ways to do the baseline's work, each written as its users would. Each returns the seconds of one epoch.
 
 The work: the 784-1024-1024-10 net, batches of 128, SGD at 0.01 with momentum 0.9, pixels in [-1, 1], fp32.
+On a GPU the tuned ones use TF32, as our fast path and JAX do.
 """
 
 import subprocess
@@ -22,7 +23,8 @@ from torch.utils.data import DataLoader
 from ..data.images import Split
 from ..errors import RunFailed
 from ..examples.slow_script import Pictures
-from ..training.hardware import synchronize
+from ..training.cuda_graph import CudaGraph
+from ..training.hardware import synchronize, tf32
 from ..training.progress import quiet_lightning
 
 BATCH, LR, MOMENTUM, WORKERS = 128, 0.01, 0.9, 4
@@ -75,7 +77,8 @@ def resident_loop(split: Split, device: torch.device, epochs: int) -> float:
     def batches() -> Iterable[Any]:
         return ((images[rows], labels[rows]) for rows in torch.randperm(len(labels), device=device).split(BATCH))
 
-    return torch_loop(batches, device, epochs, fused=True)
+    with tf32(device.type == "cuda"):
+        return torch_loop(batches, device, epochs, fused=True)
 
 
 class UsualModule(LightningModule):
@@ -132,9 +135,14 @@ def matrix_products(split: Split, device: torch.device, epochs: int) -> float:
     results = [a @ b for a, b in products]
     updates = -(-len(split) // BATCH)
 
-    def epoch() -> None:
-        for _ in range(updates):
-            for (a, b), result in zip(products, results):
-                torch.mm(a, b, out=result)
+    def update() -> Any:
+        return [torch.mm(a, b, out=result) for (a, b), result in zip(products, results)]
 
-    return last_epoch_seconds(epoch, device, epochs) * len(split) / (updates * BATCH)
+    with tf32(device.type == "cuda"):
+        step: Callable[[], object] = update
+        if device.type == "cuda":  # or launching the products would take longer than computing them
+            (graph := CudaGraph(device)).warm_up(update)
+            graph.capture(update)
+            step = graph.replay
+        seconds = last_epoch_seconds(lambda: [step() for _ in range(updates)], device, epochs)
+    return seconds * len(split) / (updates * BATCH)

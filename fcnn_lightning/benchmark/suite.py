@@ -16,7 +16,7 @@ from ..data.images import ImageSet
 from ..data.sources import load_source
 from ..errors import InputError, RunFailed, check_range
 from ..runs.run import Run
-from ..storage import writing
+from ..storage import write_json, writing
 from ..training.hardware import device_name, has_native_bf16, versions
 from . import peers
 from .contenders import Contender, contenders, short_run
@@ -54,6 +54,7 @@ def run_benchmark(
         "batch_sizes": [batch_size_figures(images, preset, size, device, quick) for size in BATCH_SIZES],
         "epochs": time_epochs(lineup, rounds, len(images.train)),
     }
+    write_json(folder / "bench.json", figures)  # kept even if the long runs below fail
     source = "sample" if images.name == "sample" else source
     runs = [(preset, FRESH_SEEDS[:1])] if quick else [(preset, FRESH_SEEDS), ("baseline", FRESH_SEEDS[:1])]
     figures["time_to_accuracy"] = [cold_runs(name, seeds, source) for name, seeds in runs]

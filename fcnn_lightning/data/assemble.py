@@ -49,6 +49,10 @@ def find_classes(rows: Rows) -> tuple[tuple[str, ...], tuple[int, ...]]:
 def assemble(name: str, parts: Sequence[Rows], class_names: Sequence[str] = ()) -> ImageSet:
     train_parts = [part for part in parts if part.split in ("train", None)] or list(parts[:1])
     spare = [part for part in parts if all(part is not used for used in train_parts)]
+    for part in spare:
+        if part.labels is None:
+            notice(f"Leaving {part.origin} aside: it has no labels. `predict` can classify it.")
+    spare = [part for part in spare if part.labels is not None]
     test_parts = [part for part in spare if part.split == spare[0].split]
     for part in spare[len(test_parts) :]:
         notice(f"Leaving {part.origin} aside: validation rows are drawn from the training rows.")

@@ -125,9 +125,13 @@ class FashionMNISTDataModule(LightningDataModule):
             "framing": asdict(Framing.of(self.training_images(200).numpy())),
         }
 
-    def _position(self) -> tuple[int, int]:
+    def _position(self, steps: int) -> tuple[int, int]:
+        """The epoch, and how many of its steps are done."""
         assert self.trainer is not None
-        return self.trainer.current_epoch, self.trainer.fit_loop.batch_idx + 1
+        loop = self.trainer.fit_loop
+        if loop.batch_idx + 1 == steps:  # resumed from an epoch's end, and Lightning has not turned the page yet
+            return (loop.total_batch_idx + 1) // steps, 0
+        return self.trainer.current_epoch, loop.batch_idx + 1
 
     def _ranks(self) -> tuple[int, int]:
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)

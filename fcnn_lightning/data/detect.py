@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from ..console import notice
@@ -12,7 +13,7 @@ from .formats import csv_table, idx, npz, parquet, pictures
 from .images import Rows
 
 FORMS = ("IDX", "CSV", "npz", "parquet", "pictures")  # in order of preference
-SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|test(?:ing)?|t10k|val(?:id|idation)?)(?![a-z])")
+SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|test(?:ing)?|t10k|val(?:id|idation)?)(?=set|data|[^a-z]|$)")
 SPLITS = {"tr": "train", "te": "test", "t1": "test", "va": "val"}
 
 
@@ -20,7 +21,7 @@ def form_of(file: File) -> str | None:
     if idx.NAME.fullmatch(file.path.name):
         return "IDX"
     suffix = Path(file.path.name.lower().removesuffix(".gz")).suffix
-    if suffix in pictures.SUFFIXES:
+    if pictures.SUFFIX.fullmatch(suffix):
         return "pictures"
     return {".csv": "CSV", ".tsv": "CSV", ".npz": "npz", ".parquet": "parquet"}.get(suffix)
 
@@ -56,6 +57,7 @@ def choose_form(path: Path, files: Iterable[File]) -> tuple[str, list[File]]:
     if not found:
         raise InputError(f"{path} holds no data: expected IDX, CSV, .npz, parquet, or a folder of pictures a class")
     for form in found.keys() - {"pictures"}:
+        found[form] = [file for file in found[form] if split_of(file)] or found[form]
         top = min(len(file.path.parts) - bool(file.member) for file in found[form])
         found[form] = [file for file in found[form] if len(file.path.parts) - bool(file.member) == top]
 
@@ -72,15 +74,14 @@ def choose_form(path: Path, files: Iterable[File]) -> tuple[str, list[File]]:
 
 
 def only(files: list[File]) -> File:
-    """The one file of a role. Copies such as x and x.gz count as one."""
-    if len(
-        {file.path.with_name(re.sub(r"\.gz$|[-._]", "", file.path.name.lower())) for file in files if not file.member}
-    ) > 1 or (len(files) > 1 and all(file.member for file in files)):
+    """The one file of a role. x and x.gz count as one, and so do a zip and what was unpacked from it."""
+    files = [file for file in files if not file.member] or files
+    if len({file.path.with_name(re.sub(r"\.gz$|[-._]", "", file.path.name.lower())) for file in files}) > 1:
         raise InputError(f"cannot choose between {' and '.join(map(str, files[:3]))}. Give the path of one of them.")
-    return min(files, key=lambda file: (bool(file.member), len(file.path.name)))
+    return min(files, key=lambda file: len(file.path.name))
 
 
-def read_files(form: str, files: list[File], split: str | None, shape: tuple[int, int] | None) -> Iterator[Rows]:
+def read_files(form: str, files: list[File], split: str | None, adapt: pictures.Adapt) -> Iterator[Rows]:
     if form == "IDX":
         images = [file for file in files if "labels" not in file.path.name.lower()]
         labels = [file for file in files if file not in images]
@@ -94,16 +95,16 @@ def read_files(form: str, files: list[File], split: str | None, shape: tuple[int
             yield Rows(rows.origin, rows.images, rows.labels, rows.split or split)
     elif form == "parquet":
         only([File(file.path.with_name(re.sub(r"-\d+-of-\d+.*", "", file.path.name))) for file in files])
-        yield from (parquet.read(file, split, shape) for file in files)
+        yield from (parquet.read(file, split, adapt) for file in files)
     else:
         roots = sorted({str(file.path.parent.parent) for file in files})
         if len(roots) > 1:
             raise InputError(f"pictures lie under both {roots[0]} and {roots[1]}; expected one subfolder a class")
-        yield pictures.read(files, f"{len(files):,} pictures in {roots[0]}", split, shape)
+        yield pictures.read(files, f"{len(files):,} pictures in {roots[0]}", split, adapt)
 
 
-def read_path(path: Path, *, other_splits: bool, shape: tuple[int, int] | None = None) -> list[Rows]:
-    """All the data at a path. Pictures are fitted into `shape`, or else into that of the training rows."""
+def read_path(path: Path, *, other_splits: bool, adapt: pictures.Adapt = None) -> list[Rows]:
+    """All the data at a path. Pictures go through `adapt`, or else are fitted to the size of the training rows."""
     if not path.exists():
         raise InputError(f"{path} does not exist")
     form, files = choose_form(path, list_files(path) if path.is_dir() else companions(path, other_splits))
@@ -115,6 +116,6 @@ def read_path(path: Path, *, other_splits: bool, shape: tuple[int, int] | None =
     parts: list[Rows] = []
     for split in ("train", None, "test", "val"):
         if split in groups:
-            parts += read_files(form, groups[split], split, shape)
-            shape = shape or parts[0].images.shape[1:]
+            parts += read_files(form, groups[split], split, adapt)
+            adapt = adapt or partial(pictures.fit, shape=parts[0].images.shape[1:])
     return parts

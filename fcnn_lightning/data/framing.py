@@ -1,8 +1,10 @@
 """Making a real picture look like the training images: their ground, their contrast and their framing."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image, ImageFilter
 
 from .formats.pictures import border, fit
 
@@ -25,17 +27,15 @@ class Framing:
         return cls(None, 1.0)
 
     def needs_inverting(self, grey: np.ndarray) -> bool:
-        return self.ground is not None and has_light_ground(grey ^ np.uint8(self.ground))
+        return self.ground is not None and has_light_ground(unframed(grey) ^ np.uint8(self.ground))
 
     def apply(self, grey: np.ndarray, shape: tuple[int, int], invert: bool) -> np.ndarray:
         grey = ~grey if invert else grey
         if grey.shape == shape or self.ground is None:  # a picture of the model's own size is taken as it is
             return fit(grey, shape)
-        light_on_black = grey ^ np.uint8(self.ground)
-        level = int(np.percentile(border(light_on_black), 30))
-        subject = np.maximum(light_on_black, level) - np.uint8(level)
-        box = subject_box(subject)
-        if grey.shape[0] * shape[1] != grey.shape[1] * shape[0] or extent(box, grey.shape) < 0.85 * self.extent:
+        subject = without_ground(shrunk(grey, 16 * max(shape)) ^ np.uint8(self.ground))
+        box = steady_box(subject)
+        if grey.shape[0] * shape[1] != grey.shape[1] * shape[0] or extent(box, subject.shape) < 0.85 * self.extent:
             margin = round(max(subject[box].shape) * (1 / max(self.extent, 0.1) - 1) / 2)
             subject = np.pad(subject[box], margin)
         small = fit(subject, shape, fill=0).astype(np.float32)
@@ -49,6 +49,39 @@ def has_light_ground(grey: np.ndarray) -> bool:
     corners = grey[[0, 0, -1, -1], [0, -1, 0, -1]]
     ground = np.median(np.concatenate([border(grey), np.repeat(corners, sum(grey.shape) // 2)]))
     return bool(ground > grey.mean() and ground > 64)
+
+
+def unframed(grey: np.ndarray) -> np.ndarray:
+    """Without the outermost 2%, where a scan or a screenshot may have a line."""
+    inset = min(grey.shape) // 50
+    return grey[inset : -inset or None, inset : -inset or None]
+
+
+def shrunk(grey: np.ndarray, side: int) -> np.ndarray:
+    (picture := Image.fromarray(grey)).thumbnail((side, side), Image.Resampling.BOX)
+    return np.array(picture)
+
+
+def without_ground(light_on_dark: np.ndarray) -> np.ndarray:
+    """Subtract a tilted plane, as light is seldom even. It is fitted to the darker part of a ring near the border."""
+    y, x = np.meshgrid(*(np.linspace(-1, 1, side) for side in light_on_dark.shape), indexing="ij")
+    shades = border(unframed(light_on_dark)).astype(float)
+    terms = np.stack([np.ones(len(shades)), border(unframed(y)), border(unframed(x))], 1)
+    weights = np.ones(len(shades))
+    for _ in range(30):  # regression to the lower quartile, by reweighting: the subject may touch the border
+        plane = np.linalg.lstsq(terms * weights[:, None], shades * weights, rcond=None)[0]
+        errors = shades - terms @ plane
+        weights = np.sqrt(np.where(errors > 0, 1, 3) / np.maximum(abs(errors), 0.1))
+    return (light_on_dark - (plane[0] + plane[1] * y + plane[2] * x)).round().clip(0, 255).astype(np.uint8)
+
+
+def steady_box(subject: np.ndarray) -> tuple[slice, slice]:
+    """The subject's box, whatever specks or thin frame the picture has."""
+    coarse = np.array(Image.fromarray(shrunk(subject, 112)).filter(ImageFilter.MedianFilter(3)))
+    coarse[[0, -1]] = coarse[:, [0, -1]] = 0
+    scales = np.divide(subject.shape, coarse.shape)
+    rows, columns = (slice(int(s.start * k), math.ceil(s.stop * k)) for s, k in zip(subject_box(coarse), scales))
+    return rows, columns
 
 
 def subject_box(contrast: np.ndarray) -> tuple[slice, slice]:

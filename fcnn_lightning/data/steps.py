@@ -45,7 +45,7 @@ class TrainingSteps(DistributedSampler):
         augmentation: Augmentation,
         seed: int,
         ranks: tuple[int, int],
-        position: Callable[[], tuple[int, int]] | None,
+        position: Callable[[int], tuple[int, int]] | None,
     ) -> None:
         super().__init__(range(len(rows)), rank=ranks[0], num_replicas=ranks[1], seed=seed)  # type: ignore[arg-type]
         self.rows, self.size, self.augmentation, self.position = rows, size, augmentation, position
@@ -54,11 +54,11 @@ class TrainingSteps(DistributedSampler):
         return math.ceil(len(self.rows) / self.size)
 
     def __iter__(self) -> Iterator[Step]:
-        epoch, done = self.position() if self.position else (self.epoch, 0)
+        epoch, done = self.position(len(self)) if self.position else (self.epoch, 0)
         random = np.random.RandomState([self.seed, epoch])
         order = random.permutation(self.rows)
         moves = self.augmentation.draw(len(order), random)
-        for start in range(done % len(self) * self.size, len(order), self.size):
+        for start in range(done * self.size, len(order), self.size):
             batch = np.arange(start, min(start + self.size, len(order)))
             mine = batch[self.rank :: self.num_replicas]
             share = len(mine) * self.num_replicas / len(batch) if self.num_replicas > 1 else None

@@ -9,6 +9,7 @@ from .findings import findings_of
 from .measurements import Measurements
 
 PHASE_NAMES = {"data": "waiting for data"}
+OUTSIDE = "Most of the time goes outside the model: look at what else the loop does, such as making batches or logging."
 LOW_MEMORY = (
     "Low memory use is not a fault: memory is room, not speed. A small model needs little of it however fast it runs, "
     "so judge by images a second and by time to accuracy."
@@ -43,7 +44,9 @@ class Diagnosis:
             parts.append(
                 "\n".join([f"{n}. {finding.id} ({finding.severity}{cost})", *(wrap(t, "   ") for t in body if t)])
             )
-        if m.phases and not any(finding.severity == "major" for finding in self.findings):
+        if m.phases and m.share("other") > 0.5:
+            parts.append(wrap(OUTSIDE))
+        elif m.phases and not m.skipped and not any(finding.severity == "major" for finding in self.findings):
             parts.append("Nothing major was found.")
         return "\n\n".join(parts + [wrap(f"Not measured: {reason}") for reason in m.skipped])
 

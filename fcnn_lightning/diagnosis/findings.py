@@ -23,10 +23,9 @@ class Finding:
 def small_batch(m: Measurements) -> Finding | None:
     if not (m.best_batch and m.best_batch_rate):
         return None
-    # What the script does once an update, outside the model, is spread over the larger batch too.
-    speedup = (
-        1 / (1 / m.best_batch_rate + m.phases["other"] * m.batch_size / m.images_per_update / m.best_batch) / m.rate
-    )
+    # Beside a DataLoader, the rest of the loop runs once an update. Without one, it may be making every image.
+    other = m.phases["other"] / m.images_per_update * (1 if m.workers is None else m.batch_size / m.best_batch)
+    speedup = 1 / (1 / m.best_batch_rate + other) / m.rate
     if speedup < 1.4:
         return None
     # Throughput nearly always rises with the batch. Past these sizes that is a trade against accuracy, not a fault.

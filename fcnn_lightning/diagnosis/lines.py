@@ -32,3 +32,10 @@ def failing_line(error: BaseException) -> str | None:
     """Preferably the call of the model, not a line inside it: that is where a batch has to be moved."""
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
     return first_users_line(item for item in frames if item[0].f_code.co_name != "forward") or first_users_line(frames)
+
+
+def is_in_grad_scaler() -> bool:
+    """fp16's scaler reads a flag back on each step, which no line of the user's asks for."""
+    return any(
+        frame.f_code.co_filename.endswith("grad_scaler.py") for frame, _ in traceback.walk_stack(sys._getframe())
+    )

@@ -1,8 +1,4 @@
-"""Watching a training loop from outside.
-
-Forward passes, optimizer steps and tensor calls are seen through torch's public hooks. DataLoader and torch.save
-have none, so they are wrapped for as long as the script runs.
-"""
+"""Watching a training loop from outside, through torch's public hooks for modules, optimizers and tensor calls."""
 
 import os
 import threading
@@ -10,9 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import wraps
 from typing import Any
-from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
 
-from .lines import calling_line
+from .lines import calling_line, is_in_grad_scaler
 from .timeline import Timeline
 
 BACKWARD = {Tensor.backward, torch.autograd.backward}
@@ -45,6 +39,7 @@ class Call:
     module: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    with_grad: bool
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -101,10 +96,8 @@ class Observer(TorchFunctionMode):
             return
         self.outermost = None
         self.timeline.leave()
-        if not torch.is_grad_enabled():
-            self.timeline.current.evaluated = True
-            return
-        self.new_calls = [*self.new_calls[-63:], Call(module, args, kwargs)]
+        self.timeline.current.evaluated |= not torch.is_grad_enabled()
+        self.new_calls = [*self.new_calls[-15:], Call(module, args, kwargs, torch.is_grad_enabled())]
         if not self.backward_passes:
             self.lines["forward"] = calling_line()
             kind = self.device.type
@@ -114,13 +107,16 @@ class Observer(TorchFunctionMode):
 
     def before_batch(self, loader: DataLoader) -> None:
         self.last_loader = loader
-        if self.new_calls:  # the last batch had no backward pass: an evaluation without no_grad
+        if self.new_calls:  # the last batch had no backward pass, so it was an evaluation
             self.timeline.current.evaluated, self.new_calls = True, []
 
     def after_backward(self) -> None:
         self.training_since = self.training_since or time.monotonic()
         self.backward_passes += 1
-        self.calls, self.new_calls = self.new_calls or self.calls, []
+        # Without gradients, a model that is also trained was being evaluated; any other is a frozen part or a teacher.
+        trained = [call.module for call in self.new_calls if call.with_grad]
+        calls = [call for call in self.new_calls if call.with_grad or call.module not in trained]
+        self.calls, self.new_calls = calls or self.calls, []
         self.loader, self.last_loader = self.loader if self.last_loader is None else self.last_loader, None
         self.timeline.current.images += self.batch_size
         by_hand = self.backward_passes > MAX_ACCUMULATION or time.monotonic() - self.training_since > self.max_seconds
@@ -164,7 +160,7 @@ class Observer(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in HOST_READS:
             started, result = time.perf_counter(), func(*args, **kwargs)
-            if args[0].device.type == self.device.type:
+            if args[0].device.type == self.device.type and not is_in_grad_scaler():
                 self.timeline.current.host_read_seconds += time.perf_counter() - started
                 self.timeline.current.host_reads[calling_line()] += 1
             return result
@@ -178,32 +174,11 @@ class Observer(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        make, iterate, save = DataLoader.__init__, DataLoader.__iter__, torch.save
-
-        def noted_init(loader: DataLoader, *args: Any, **kwargs: Any) -> None:
-            make(loader, *args, **kwargs)
-            self.loader_lines[loader] = calling_line()
-
-        def timed_iter(loader: DataLoader) -> Any:
-            if not self.is_script():
-                return iterate(loader)
-            self.loader_lines.setdefault(loader, calling_line())
-            with self.timeline.phase("data"):
-                return TimedBatches(iterate(loader), loader, self)
-
-        def guarded_save(*args: Any, **kwargs: Any) -> None:
-            if self.training_since:  # a half-trained model must not replace the user's real one
-                self.stop("was stopped at its first torch.save, which was not carried out")
-            save(*args, **kwargs)
-
         with ExitStack() as stack:
             stack.enter_context(register_module_forward_pre_hook(self.before_forward))
             stack.callback(remove_forward_hook, register_module_forward_hook(self.after_forward, with_kwargs=True))
             stack.enter_context(register_optimizer_step_pre_hook(self.before_step))
             stack.enter_context(register_optimizer_step_post_hook(self.after_step))
-            stack.enter_context(patch.object(DataLoader, "__init__", wraps(make)(noted_init)))
-            stack.enter_context(patch.object(DataLoader, "__iter__", timed_iter))
-            stack.enter_context(patch.object(torch, "save", guarded_save))
             stack.enter_context(self)
             yield
 
@@ -212,21 +187,3 @@ def remove_forward_hook(handle: Any) -> None:
     """torch's handle forgets its note that the hook takes keywords, which leaves torch thinking that one is set."""
     handle.remove()
     getattr(nn.modules.module, "_global_forward_hooks_with_kwargs", {}).pop(handle.id, None)
-
-
-class TimedBatches:
-    def __init__(self, batches: Any, loader: DataLoader, observer: Observer) -> None:
-        self.batches, self.loader, self.observer = batches, loader, observer
-
-    def __iter__(self) -> "TimedBatches":
-        return self
-
-    def __len__(self) -> int:
-        return len(self.batches)
-
-    def __next__(self) -> Any:
-        if not self.observer.is_script():
-            return next(self.batches)
-        self.observer.before_batch(self.loader)
-        with self.observer.timeline.phase("data"):
-            return next(self.batches)

@@ -16,11 +16,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ..data.loader import usable_cores
 from ..training.hardware import synchronize
+from .alarm import alarm
 from .findings import DATA_MINOR
 from .measurements import Measurements
 from .observer import Observer, tensors_in
 
 SECONDS = 0.4  # for each figure
+PROBE_LIMIT = 30
 MAX_BATCH = 4096
 FLAT = 0.8  # a batch size is large enough at this share of the best rate
 
@@ -47,8 +49,12 @@ class ModelCopy:
     def __init__(self, seen: Observer) -> None:
         self.modules, self.optimizers = copy.deepcopy(([call.module for call in seen.calls], seen.optimizers))
         self.inputs = [(call.args, call.kwargs) for call in seen.calls]
+        self.with_grad = [call.with_grad for call in seen.calls]
         self.batch_size, self.device = seen.batch_size, seen.device
+        for module in self.modules:
+            module.to(self.device)  # Lightning moves a model to the CPU when it stops
         for optimizer in self.optimizers:
+            optimizer.load_state_dict(optimizer.state_dict())  # which brings its state to the weights' device
             for group in optimizer.param_groups:
                 group["lr"] = 0.0  # the stand-in loss must not drive the copy into overflow
 
@@ -69,8 +75,13 @@ class ModelCopy:
         inputs = self.resized(self.inputs, size)
 
         def work() -> None:
-            with torch.autocast(self.device.type, dtype, enabled=dtype is not None):
-                outputs = [module(*args, **kwargs) for module, (args, kwargs) in zip(self.modules, inputs)]
+            outputs = []
+            for module, with_grad, (args, kwargs) in zip(self.modules, self.with_grad, inputs):
+                with (
+                    torch.autocast(self.device.type, dtype, enabled=dtype is not None),
+                    torch.set_grad_enabled(with_grad),
+                ):
+                    outputs.append(module(*args, **kwargs))
             torch.stack(
                 [out.float().square().mean() for out in tensors_in(outputs) if out.requires_grad]
             ).sum().backward()
@@ -113,6 +124,15 @@ def loop_rate(
     return size * max(workers, 1) / seconds_each(work, device, 2.5 * SECONDS, least=4)
 
 
+def fed_rates(loader: DataLoader, m: Measurements, device: torch.device) -> dict[int, float]:
+    """The model's rates, held back by what the loader can deliver."""
+    size = max(m.batch_size, min(128, int(0.05 * m.rate)))  # small enough to load in a moment
+    supply = loop_rate(loader, size, loader.num_workers, device, None)
+    if loader.num_workers:
+        return {size: min(rate, supply) for size, rate in m.model_rates.items()}
+    return {size: 1 / (1 / rate + 1 / supply) for size, rate in m.model_rates.items()}
+
+
 def probe_batch_sizes(seen: Observer, m: Measurements) -> None:
     model, loader = ModelCopy(seen), seen.loader if is_indexable(seen.loader) else None
     with FlopCounterMode(display=False) as counter:
@@ -131,7 +151,8 @@ def probe_batch_sizes(seen: Observer, m: Measurements) -> None:
         rates = list(m.model_rates.values())
         if seconds > 0.5 or (len(rates) > 2 and rates[-1] < 1.15 * rates[-3]):
             break
-    best = next(size for size, rate in m.model_rates.items() if rate >= FLAT * max(m.model_rates.values()))
+    rates_fed = fed_rates(loader, m, seen.device) if loader else m.model_rates
+    best = next(size for size, rate in rates_fed.items() if rate >= FLAT * max(rates_fed.values()))
     if best > m.batch_size:
         if loader:
             rate = loop_rate(loader, best, loader.num_workers, seen.device, model.update(best, seen.autocast))
@@ -176,12 +197,17 @@ def keeping_random_state(device: torch.device) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
+def give_up() -> None:
+    raise RuntimeError(f"it took more than {PROBE_LIMIT} seconds")
+
+
 def run_probes(seen: Observer, m: Measurements) -> None:
     probes = {"matrix products": probe_matmul, "batch sizes": probe_batch_sizes, "loader": probe_loader}
     with keeping_random_state(seen.device), torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for name, probe in probes.items():
             try:
-                probe(seen, m)
+                with alarm(PROBE_LIMIT, give_up):
+                    probe(seen, m)
             except Exception as error:  # any model may refuse to be copied or resized; the other figures still stand
                 m.skipped.append(f"{name}: {type(error).__name__}: {str(error)[:120]}")

@@ -1,25 +1,24 @@
 """One diagnosis: run the user's code under the observer, stop it, and take the measurements."""
 
 import os
-import signal
-import threading
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from statistics import fmean
 
 import torch
 
 from ..console import notice
 from ..errors import check_range
-from ..training.hardware import has_native_bf16, peak_memory
+from ..training.hardware import has_native_bf16, peak_memory, uses_tf32
+from .alarm import alarm
 from .answer import Diagnosis
 from .lines import failing_line
 from .measurements import Measurements
 from .observer import Observer, Stop
 from .probes import run_probes
 from .timeline import free_running, mean_phases, steady
+from .wrappers import guarding_files, timing_loaders
 
 
 def diagnose_call(
@@ -36,10 +35,14 @@ def diagnose_call(
     notice(
         f"Your code really runs now, with all that it does, for at most {updates} updates or {seconds:g} s of training."
     )
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()  # earlier cells of a notebook do not count
     seen, m = Observer(updates, seconds), Measurements(ending="ran to its end")
     try:
         with (
             alarm(seconds + timeout, lambda: seen.stop(f"was stopped after {seconds + timeout:g} seconds")),
+            timing_loaders(seen),
+            guarding_files(seen),
             seen.watching(),
         ):
             function()
@@ -60,21 +63,6 @@ def diagnose_call(
     return Diagnosis(m)
 
 
-@contextmanager
-def alarm(seconds: float, ring: Callable[[], None]) -> Iterator[None]:
-    """Reaches even a script that never calls torch. It rings again in case the script swallows the first one."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGALRM, lambda *_: ring())
-    signal.setitimer(signal.ITIMER_REAL, seconds, 2)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
-
-
 def describe_device(seen: Observer, m: Measurements) -> None:
     m.device, m.input_device = str(seen.device), str(seen.input_device)
     m.memory_used = peak_memory(seen.device)
@@ -83,8 +71,7 @@ def describe_device(seen: Observer, m: Measurements) -> None:
     if seen.device.type == "cuda":
         m.memory_total = torch.cuda.get_device_properties(seen.device).total_memory
         m.tensor_cores = m.native_bf16 = has_native_bf16(seen.device)
-        matmul = torch.backends.cuda.matmul  # the old switch cannot be read once the new one has been set
-        m.tf32 = matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32
+        m.tf32 = uses_tf32()
     elif os.path.exists("/proc/cpuinfo"):
         with open("/proc/cpuinfo") as info:
             m.native_bf16 = "bf16" in info.read()

@@ -82,4 +82,7 @@ def mean_phases(updates: list[Update]) -> dict[str, float]:
     exact = [update for update in updates if update.synchronized] or updates
     phases = {phase: fmean(update.seconds[phase] for update in exact) for phase in PHASES}
     total = fmean(sum(update.seconds.values()) for update in free_running(updates))
-    return {phase: seconds * total / sum(phases.values()) for phase, seconds in phases.items()}
+    # A free-running GPU computes while the host loads, so only the loading that sticks out costs time.
+    rest = sum(phases.values()) - phases["data"]
+    data = max(0.0, min(total - rest, fmean(update.seconds["data"] for update in free_running(updates))))
+    return {phase: seconds * (total - data) / rest for phase, seconds in phases.items()} | {"data": data}

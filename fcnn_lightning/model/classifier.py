@@ -10,7 +10,8 @@ from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from ..errors import InputError, check_range
-from .net import FCNN, start_local
+from .locality import Locality
+from .net import FCNN
 from .preprocess import FIT_ROWS, Preprocess
 
 
@@ -32,6 +33,7 @@ class FCNNClassifier(LightningModule):
         pixel_power: float = 1.0,
         whitening: float = 0.0,
         init_radius: float = 0.0,
+        distance_decay: float = 0.0,
         fused: bool = False,
         image_shape: tuple[int, int] = (28, 28),
         num_classes: int = 10,
@@ -52,13 +54,14 @@ class FCNNClassifier(LightningModule):
             pixel_power: Pixels are raised to this power; 0.5 brings out dark detail.
             whitening: The softness of ZCA whitening; 0 turns whitening off.
             init_radius: First-layer units start as patches of this radius, in pixels; 0 is torch's usual start.
+            distance_decay: Extra weight decay on a first-layer unit's weights far from its patch.
             fused: Use the fused SGD kernel. The fast path always does.
             image_shape: Height and width; taken from the data module where there is one.
             num_classes: Likewise taken from the data module.
         """
         super().__init__()
         self.save_hyperparameters()
-        for name in ("num_layers", "lr", "weight_decay", "whitening", "init_radius"):
+        for name in ("num_layers", "lr", "weight_decay", "whitening", "init_radius", "distance_decay"):
             check_range(f"model.{name}", self.hparams[name], 0, 1000)
         for name in ("momentum", "warmup", "label_smoothing", "dropout"):
             check_range(f"model.{name}", self.hparams[name], 0, 1, below=True)
@@ -74,10 +77,14 @@ class FCNNClassifier(LightningModule):
         pixels = math.prod(h.image_shape)
         self.preprocess = Preprocess(pixels, h.pixel_power, h.whitening)
         self.net = FCNN(h.num_layers, h.hidden_size, h.dropout, pixels, h.num_classes)
-        if h.init_radius and h.num_layers:
-            start_local(self.net.get_parameter("layers.0.weight"), h.image_shape, max(h.init_radius, 0.01))
+        if h.num_layers and (h.init_radius or h.distance_decay):
+            self.locality = Locality(self.first_weight, h.image_shape, h.init_radius, h.distance_decay)
         self.accuracy = MulticlassAccuracy(h.num_classes, average="micro", validate_args=False)
         self.mean_loss = MeanMetric(nan_strategy="disable")
+
+    @property
+    def first_weight(self) -> torch.Tensor:
+        return self.net.get_parameter("layers.0.weight")
 
     def setup(self, stage: str) -> None:
         data = getattr(self.trainer, "datamodule", None)
@@ -99,6 +106,8 @@ class FCNNClassifier(LightningModule):
         images, labels, *share = batch
         logits = self(images)
         loss = F.cross_entropy(logits, labels, label_smoothing=self.hparams.label_smoothing)
+        if self.hparams.num_layers and self.hparams.distance_decay:
+            loss = loss + self.locality.penalty(self.first_weight)
         # DDP averages over ranks, so a rank that got fewer rows of the batch must count for less.
         return {"loss": loss * share[0] if share else loss, "logits": logits.detach()}
 
@@ -118,16 +127,27 @@ class FCNNClassifier(LightningModule):
         return h.lr * (1 - progress) / (1 - h.warmup) if h.schedule == "linear" else h.lr
 
     def on_train_start(self) -> None:
+        if self.preprocess.needs_fit:
+            raise InputError(
+                "whitening is not fitted: pass the data module to fit(), or call model.preprocess.fit(images)"
+            )
         self.total_updates = self.trainer.estimated_stepping_batches
         if self.total_updates == math.inf and (self.hparams.warmup or self.hparams.schedule != "constant"):
             raise InputError("a schedule needs to know the end: set trainer.max_epochs or trainer.max_steps")
         self.trainer.optimizers[0].param_groups[0].update(self.sgd_options())  # a resumed optimizer has the old ones
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        self.trainer.optimizers[0].param_groups[0]["lr"] = self.learning_rate(self.global_step)
+        if not self.trainer.lr_scheduler_configs:  # such as the Tuner's, which then has the say
+            self.trainer.optimizers[0].param_groups[0]["lr"] = self.learning_rate(self.global_step)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.log("train/loss", outputs["loss"])  # not prog_bar=True, which would read it back every time
+
+    def on_validation_epoch_start(self) -> None:
+        self.accuracy.reset()
+        self.mean_loss.reset()
+
+    on_test_epoch_start = on_validation_epoch_start
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         images, labels = batch
@@ -151,5 +171,3 @@ class FCNNClassifier(LightningModule):
         self.log(f"{stage}/loss", self.mean_loss.compute())
         with self.mean_loss.sync_context():
             self.log(f"{stage}/count", self.mean_loss.metric_state["weight"], logger=False)  # type: ignore[arg-type]
-        self.accuracy.reset()
-        self.mean_loss.reset()

@@ -29,18 +29,3 @@ class FCNN(nn.Module):
         for layer in hidden:
             x = F.dropout(layer(x).relu_(), self.dropout, self.training)
         return head(x)
-
-
-@torch.no_grad()
-def start_local(weight: torch.Tensor, image_shape: tuple[int, int], radius: float) -> None:
-    """Concentrate each unit's random first-layer weights around a spot of the image.
-
-    The units then start as detectors of edges and texture, which SGD is slow to find from weights spread over the
-    whole image. The layer stays fully connected, and every weight is trained.
-    """
-    height, width = image_shape
-    y, x = torch.rand(2, len(weight), 1, 1)
-    distance = (torch.arange(height)[:, None] - y * (height - 1)) ** 2 + (torch.arange(width) - x * (width - 1)) ** 2
-    # The floor keeps far weights from being denormal numbers, which some CPUs multiply very slowly.
-    weight *= torch.exp((-distance / (2 * radius**2)).clamp(min=-20)).flatten(1)
-    weight /= weight.norm(dim=1, keepdim=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from scipy.stats import binomtest
 from torch.nn import functional as F
@@ -64,8 +65,12 @@ def percent(share: float | None) -> str:
 
 def test_rows(trained: Trained, config: Mapping[str, Any], data: str | Path | None) -> tuple[str, Split]:
     """The run's own test set; or, of other data, its test split if it has one and else all of it."""
+
+    def as_predict_does(grey: np.ndarray) -> np.ndarray:
+        return trained.framing.apply(grey, trained.image_shape, trained.framing.needs_inverting(grey))
+
     if data is not None and data not in NAMED_SOURCES:
-        parts = read_path(Path(data).expanduser(), other_splits=False, shape=trained.image_shape)
+        parts = read_path(Path(data).expanduser(), other_splits=False, adapt=as_predict_does)
         rows = join([part for part in parts if part.split == "test"] or parts)
         check_same_size(rows, trained.image_shape, "the model")
         assert rows.labels is not None

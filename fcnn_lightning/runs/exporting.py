@@ -49,8 +49,8 @@ def write_model(trained: Trained, output: Path, format: str | None) -> Path:
     format = format or output.suffix.lower().lstrip(".")
     if format not in FORMATS:
         raise InputError(f"the format is {format!r}; it must be onnx or pt2")
-    if output.suffix in (".ckpt", ".json", ".yaml", ".csv"):
-        raise InputError(f"{output} is named like a file of a run folder. Let it end in .{format}.")
+    if output.suffix in {".ckpt", ".json", ".yaml", ".csv", ".onnx", ".pt2"} - {f".{format}"}:
+        raise InputError(f"{output} is named like another kind of file. Let it end in .{format}.")
     pixels = torch.rand(37, *trained.image_shape, generator=torch.Generator().manual_seed(0)).mul(255).round()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the exporters warn of their own internals

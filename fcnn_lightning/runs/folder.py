@@ -60,6 +60,6 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
             "put a good copy in its place, or move it away to train from the start."
         ) from error
     if not isinstance(record, dict):
-        raise InputError(f"{path} was not written by fcnn_lightning.fit or train()")
+        raise InputError(f"{path} holds weights only, or was not written by fcnn_lightning.fit or train()")
     check_format(record, path)
     return checkpoint

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from ..console import notice
-from ..data.detect import choose_form, form_of, read_path
+from ..data.detect import form_of, read_path, split_of
 from ..data.files import File, list_files
 from ..data.formats.pictures import decode
 from ..errors import InputError, check_range
@@ -69,11 +69,11 @@ def read_input(path: Path, on_error: OnError) -> Iterator[tuple[str, np.ndarray,
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if path.is_dir() or path.suffix.lower() == ".zip":
-        # One file for each run of like files is enough to choose the form, and keeps memory flat.
-        runs = groupby(
-            list_files(path, MAX_DEPTH), key=lambda file: file.path.parent if form_of(file) == "pictures" else file
+        found = {(form_of(file), split_of(file)) for file in list_files(path, MAX_DEPTH)}
+        # A stray table, such as the predictions being written, does not outrank the pictures beside it.
+        are_pictures = "pictures" in dict(found) and not any(
+            split for form, split in found if form not in ("pictures", None)
         )
-        are_pictures = choose_form(path, (next(files) for _, files in runs))[0] == "pictures"
         files: Iterable[File] = (file for file in list_files(path, MAX_DEPTH) if form_of(file) == "pictures")
     else:
         are_pictures, files = form_of(File(path)) in ("pictures", None), [File(path)]
@@ -84,7 +84,7 @@ def read_input(path: Path, on_error: OnError) -> Iterator[tuple[str, np.ndarray,
     for file in files:
         try:
             with file.open() as stream:
-                grey = decode(stream, file)
+                grey = decode(stream, file, np.asarray)
         except InputError as error:
             on_error(error)
         else:

@@ -40,7 +40,7 @@ def describe_run(page: Page, run: "Run") -> None:
     page.heading("Training")
     page.figure("curves", figures.curves(run.metrics))
     if config.get("model.label_smoothing"):
-        page.text("The training loss includes label smoothing and the validation loss does not, so it lies higher.")
+        page.text("The training loss lies higher because it includes label smoothing and any penalty.")
 
     page.heading("Accuracy by class")
     page.figure("class-accuracy", figures.class_accuracy(scores))

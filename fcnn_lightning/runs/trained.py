@@ -34,7 +34,7 @@ class Trained:
             model = nn.Sequential()
             model.preprocess = Preprocess(pixels, h["pixel_power"], h["whitening"])
             model.net = FCNN(h["num_layers"], h["hidden_size"], 0.0, pixels, h["num_classes"])
-            model.load_state_dict(checkpoint["state_dict"])
+            model.load_state_dict({name: checkpoint["state_dict"][name] for name in model.state_dict()})
             classes = data["class_names"], data["class_labels"]
             model.eval().requires_grad_(False)
             return cls(model, tuple(h["image_shape"]), *classes, Framing(**data["framing"]), data["fingerprint"])

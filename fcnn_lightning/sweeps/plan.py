@@ -27,6 +27,7 @@ class Trial:
     settings: Settings
     images: ImageSet
     folder: Path
+    fallback: str | None  # hardware that was asked for and is not there
 
 
 def check_spec(spec: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, list[Any]], list[int]]:
@@ -87,7 +88,9 @@ def plan_trials(spec: Mapping[str, Any], beside: Path, folder: Path, card: int) 
             placed = {"run_dir": str(path)} | (
                 {"trainer.devices": [card]} if card and job.hardware.device.type == "cuda" else {}
             )
-            trials[key] = Trial(point, seed, replace(seeded, values=seeded.values | placed), data.images, path)
+            trials[key] = Trial(
+                point, seed, replace(seeded, values=seeded.values | placed), data.images, path, job.hardware.fallback
+            )
     return sorted(trials.values(), key=lambda trial: seeds.index(trial.seed))
 
 

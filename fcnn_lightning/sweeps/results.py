@@ -31,7 +31,7 @@ class Sweep:
     def __init__(self, path: Path) -> None:
         self.path = path
         grouped: dict[str, Setting] = {}
-        self.on_sample = False
+        self._warnings: set[str] = set()
         for trial in read_record(path / SWEEP_MANIFEST, "trials")["trials"]:
             setting = grouped.setdefault(json.dumps(trial["setting"]), Setting(trial["setting"]))
             run = Run(path / Path(trial["folder"]).name)
@@ -40,7 +40,9 @@ class Sweep:
                 setting.test.append(result["test_accuracy"])
                 setting.seconds.append(result["train_seconds"])
                 setting.folders.append(run.path.name)
-                self.on_sample |= result["dataset"] == "sample"
+                self._warnings |= set(
+                    filter(None, [result["fallback"], result["dataset"] == "sample" and SAMPLE_WARNING])
+                )
             elif (run.path / DIVERGED).exists():
                 setting.diverged += 1
             else:
@@ -97,7 +99,7 @@ class Sweep:
 
     def summary(self) -> str:
         table = text_table(self._table(), left=len(self._settings[0].point))
-        return "\n\n".join([table, self.verdict, *[SAMPLE_WARNING] * self.on_sample])
+        return "\n\n".join([table, self.verdict, *sorted(self._warnings)])
 
     def plot(self) -> figures.Picture:
         """Validation accuracy of each setting: its seeds, their mean and its interval."""
@@ -125,7 +127,7 @@ class Sweep:
         write_atomically(self.path / "summary.csv", text.getvalue())
         head, *body = ([markdown_text(cell) for cell in row] for row in self._table())
         table = "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body))
-        paragraphs = [table, markdown_text(self.verdict), METHOD, *[SAMPLE_WARNING] * self.on_sample]
+        paragraphs = [table, markdown_text(self.verdict), METHOD, *sorted(self._warnings)]
         write_atomically(self.path / "summary.md", "\n\n".join(paragraphs) + "\n")
         write_atomically(self.path / "summary.png", self.plot()._repr_png_())
 

@@ -52,6 +52,8 @@ def run_sweep(
         write_json(folder / SWEEP_MANIFEST, {"format": FORMAT, "trials": listed})
         if rank == 0:
             notice(f"{len(trials)} trials in {folder}, {len(remaining(trials))} to run.")
+            for fallback in {trial.fallback for trial in trials if trial.fallback}:
+                notice(fallback)
             if any(trial.images.name == "sample" for trial in trials):
                 notice(SAMPLE_WARNING)
         while work_through(trials, deadline) and rank == 0:

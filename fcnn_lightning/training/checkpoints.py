@@ -123,6 +123,10 @@ class Checkpoints(Callback):
         """Set Lightning's loop counters from the position, in the steps of this sitting's path."""
         record = checkpoint[RUN_KEY]
         self.position = epoch, done = record["epoch"], record["batches"]
+        if any(record["identity"].get(key) != self.identity.get(key) for key in ("callbacks", "trainer.callbacks")):
+            # A callback's stored state includes its old settings, such as EarlyStopping's patience.
+            for key in checkpoint["callbacks"].keys() - {self.recorder.state_key}:
+                del checkpoint["callbacks"][key]
         data = trainer.datamodule
         steps = done // data.batches_per_step
         earlier = epoch * math.ceil(len(data.rows[0]) / (data.batch_size * data.batches_per_step))

@@ -142,7 +142,7 @@ def as_argument(values: Mapping[str, Any], where: str = "") -> str:
     for key in flat:
         check_key(key, where)
     for key, value in flat.items():
-        if value is None and defaults().get(key) is not None:
+        if value is None and defaults().get(key) is not None and key != "trainer.check_val_every_n_epoch":
             raise InputError(f"{where}{key} has no value")
         if isinstance(value, os.PathLike):
             flat[key] = os.fspath(value)

@@ -3,8 +3,9 @@
 from typing import Any
 
 from lightning import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint, StochasticWeightAveraging
 
+from ..errors import InputError
 from .config import Settings
 from .hardware import Hardware
 
@@ -51,6 +52,11 @@ def why_stock(
     settings: Settings, options: dict[str, Any], hardware: Hardware, ranks: int, resident: bool
 ) -> str | None:
     """The reason to make one update a Lightning step, or None if the fast path can be taken."""
+    for callback in options["callbacks"]:
+        if isinstance(callback, GradientAccumulationScheduler | StochasticWeightAveraging):
+            raise InputError(
+                f"{type(callback).__name__} is not supported: it would upset the rate's schedule and resuming"
+            )
     if settings["execution"] == "stock":
         return "execution is stock"
     if ranks > 1:

@@ -81,15 +81,24 @@ def torchrun_layout() -> tuple[int, int] | None:
     return local, int(os.environ["WORLD_SIZE"]) // local
 
 
+def uses_tf32() -> bool:
+    try:
+        return torch.backends.cuda.matmul.allow_tf32
+    except RuntimeError:  # torch refuses to read this switch once its newer one, fp32_precision, has been set
+        return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 @contextmanager
-def tf32(enabled: bool) -> Iterator[None]:
-    """Let fp32 products use tensor cores."""
-    before = torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = enabled
+def tf32(wanted: bool) -> Iterator[None]:
+    """Let fp32 products use tensor cores, if wanted and not so already."""
+    if not wanted or uses_tf32():
+        yield
+        return
+    torch.set_float32_matmul_precision("high")
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = before
+        torch.set_float32_matmul_precision("highest")
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,9 +1,12 @@
 """Which settings decide a run's result: they name its folder, and tell whether a folder holds the same run."""
 
 import hashlib
+import inspect
 import json
 from pathlib import Path
 from typing import Any
+
+from lightning import Callback
 
 from ..data.images import ImageSet
 from ..errors import InputError
@@ -23,6 +26,7 @@ INCIDENTAL = {
 # A checkpoint's weights, preprocessing and position mean nothing under another value of these.
 STRUCTURAL = {
     *("data", "data.batch_size", "data.val_size", "trainer.accumulate_grad_batches", "trainer.limit_train_batches"),
+    "model.distance_decay",
     *(f"model.{name}" for name in ("num_layers", "hidden_size", "pixel_power", "whitening", "init_radius")),
 }
 Identity = dict[str, Any]
@@ -34,7 +38,7 @@ def identity_of(settings: Settings, images: ImageSet) -> Identity:
     if str(identity.get("trainer.precision")) in ("32", "32-true"):
         del identity["trainer.precision"]
     if settings.callbacks:
-        identity["callbacks"] = [callback.state_key for callback in settings.callbacks]
+        identity["callbacks"] = [describe(callback) for callback in settings.callbacks]
     if settings["ckpt_path"]:
         start = Path(settings["ckpt_path"]).expanduser()
         if not start.is_file():
@@ -44,6 +48,13 @@ def identity_of(settings: Settings, images: ImageSet) -> Identity:
         ):
             identity["ckpt_path"] = hashlib.sha256(start.read_bytes()).hexdigest()[:16]
     return identity | {"data": images.fingerprint}
+
+
+def describe(callback: Callback) -> str:
+    """A callback's kind and its plain arguments, but not where it writes."""
+    names = [name for name in inspect.signature(type(callback)).parameters if name not in ("dirpath", "verbose")]
+    values = {name: getattr(callback, name, None) for name in names}
+    return " ".join([callback.state_key, *(f"{k}={v}" for k, v in values.items() if isinstance(v, int | float | str))])
 
 
 def short_hash(identity: Identity) -> str:

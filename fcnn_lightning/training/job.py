@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.callbacks import ModelCheckpoint, Timer
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, Timer
 from lightning.pytorch.strategies import DDPStrategy
 
 from ..data.datamodule import FashionMNISTDataModule
@@ -16,7 +16,7 @@ from ..errors import InputError
 from ..model.classifier import FCNNClassifier
 from ..runs.folder import CHECKPOINT, FORMAT
 from .checkpoints import AtomicIO, Checkpoints
-from .config import Settings
+from .config import Settings, defaults
 from .cuda_graph import CudaGraph
 from .execution import chunk_size, why_stock
 from .hardware import choose_hardware, device_name, peak_memory, tf32, torchrun_layout, versions
@@ -61,10 +61,11 @@ class Job:
         elif self.ranks > 1 and isinstance(options["strategy"], str):
             raise InputError(f"trainer.strategy is {options['strategy']!r}; several devices need ddp")
 
-        shown = {key: value for key, value in settings.values.items() if key.startswith("model.") or key in SHOWN}
+        shown = {key: value for key, value in settings.values.items() if is_shown(key, value)}
         self.recorder = Recorder(folder, shown, settings["trainer.log_every_n_steps"], time.perf_counter())
         callbacks, plugins = options.pop("callbacks"), options.pop("plugins", [])
-        with_bar = options.pop("enable_progress_bar", True)
+        own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+        with_bar = options.pop("enable_progress_bar", True) and not own_bar
         try:
             # The budget is for this sitting. Lightning's Timer would count earlier ones, and so never let a run go on.
             budget = Timer(options.pop("max_time", None)).time_remaining()
@@ -73,7 +74,7 @@ class Job:
                 folder / CHECKPOINT, identity, self.recorder, chunk, settings["checkpoint_seconds"], deadline
             )
             progress = [Progress(self.recorder, with_bar)] if verbose else []
-            quiet: dict[str, Any] = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+            quiet: dict[str, Any] = {"logger": False, "enable_progress_bar": own_bar, "enable_model_summary": False}
             usual = {
                 "max_epochs": settings["trainer.max_epochs"],
                 "num_sanity_val_steps": 0,
@@ -161,4 +162,7 @@ class Job:
         }
 
 
-SHOWN = ("seed_everything", "data.source", "data.batch_size", "data.flip", "data.shift", "trainer.max_epochs")
+def is_shown(key: str, value: Any) -> bool:
+    """Whether a setting goes into TensorBoard's HParams tab."""
+    always = key.startswith("model.") or key in ("seed_everything", "data.batch_size", "trainer.max_epochs")
+    return always or (value != defaults()[key] and key not in ("run_dir", "trainer.max_time", "data.mirrors"))

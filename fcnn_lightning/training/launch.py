@@ -100,8 +100,9 @@ def find_start(settings: Settings, folder: Path, identity: Identity) -> tuple[Pa
     checkpoint = read_checkpoint(start)
     record, epochs = checkpoint[RUN_KEY], settings["trainer.max_epochs"]
     changes = check_start(start, record["identity"], identity)
-    if start == given and changes and 0 <= epochs <= record["epoch"]:
-        raise InputError(f"{start} has done {record['epoch']} epoch(s) already. Raise trainer.max_epochs to train on.")
+    is_over = 0 <= epochs <= record["epoch"] or 0 <= settings["trainer.max_steps"] <= checkpoint["global_step"]
+    if start == given and changes and is_over:
+        raise InputError(f"{start} has no training left to apply changes to. Raise trainer.max_epochs or max_steps.")
     news = [f"Resuming from {start}, after update {checkpoint['global_step']:,}."]
     return start, record["batches"], news + [f"Changed from here on: {change}" for change in changes]
 

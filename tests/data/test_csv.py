@@ -86,6 +86,16 @@ def test_a_bad_cell_is_named_with_its_line(column, cells, message, row, sample):
         read("\n" + as_text(rows))
 
 
+@pytest.mark.parametrize("label_last", [False, True])
+@pytest.mark.parametrize("invert", [0, 255])
+def test_the_label_column_is_found_in_a_file_sorted_by_class(label_last, invert, sample):
+    part = sample.test[sample.test.labels.argsort()[:400]]
+    rows = table(part.images.numpy() ^ np.uint8(invert), part.labels.tolist())[1:]
+    assert (
+        read(as_text([*row[1:], row[0]] if label_last else row for row in rows)).labels.tolist() == part.labels.tolist()
+    )
+
+
 def test_a_large_value_among_fractions_is_refused():
     with pytest.raises(InputError, match=r"line 2: pixel 3, 1\.5, is outside 0-1"):
         read("0,0.1,0.2,0.3,0.4\n1,0.1,0.2,1.5,0.4\n")

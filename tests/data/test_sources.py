@@ -127,6 +127,18 @@ def test_words_mixed_sizes_and_a_missing_test_split(capsys):
     assert load_source("d").fingerprint == found.fingerprint
 
 
+def test_a_competitions_layout_trains_on_its_labelled_file(splits):
+    put("d/classes.csv", "0,shirt")
+    put("d/data/TrainData.csv", as_text(table(*splits[0])))
+    put("d/data/TestData.csv", as_text(row[1:] for row in table(*splits[1])))
+    assert (len((found := load_source("d")).train), len(found.test)) == (51, 9)
+
+
+def test_photos_are_shrunk_as_they_are_read():
+    write_pictures("d", np.zeros((4, 600, 300), np.uint8), "abab")
+    assert load_source("d").image_shape == (64, 32)
+
+
 def test_a_test_label_that_training_lacks_is_named(splits):
     write_csv(splits[0], (splits[1][0], splits[1][1] + 1))
     with pytest.raises(InputError, match=r"_test\.csv: the label 10"):

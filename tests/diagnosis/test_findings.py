@@ -75,3 +75,14 @@ def test_on_a_gpu_synchronized_updates_give_the_shares_and_free_ones_the_total()
     assert mean_phases(steady([evaluation] * 5 + [exact, free, evaluation] * 2)) == pytest.approx(
         phases(forward=0.5, backward=1.5)
     )
+
+
+def test_loading_that_a_gpu_hides_is_not_counted():
+    exact, free = Update(phases(data=25, backward=30), synchronized=True), Update(phases(data=25, transfer=7))
+    assert mean_phases([exact, free]) == pytest.approx(phases(data=2, backward=30))
+
+
+def test_making_batches_by_hand_is_not_blamed_on_the_batch_size():
+    slow = {"batch_size": 8, "images_per_update": 8, "best_batch": 1024, "best_batch_rate": 1e6}
+    m = replace(TUNED, phases=phases(forward=1, other=16), **slow)
+    assert findings_of(m) == [] and "outside the model" in str(Diagnosis(m))

@@ -64,6 +64,7 @@ def test_nothing_of_the_users_changes_and_nothing_stays_patched(monkeypatch):
             DataLoader.__init__,
             DataLoader.__iter__,
             torch.save,
+            open,
             *map(len, hooks),
             torch._C._len_torch_function_stack(),
         )
@@ -77,10 +78,11 @@ def test_nothing_of_the_users_changes_and_nothing_stays_patched(monkeypatch):
     assert (patched(), random.getstate(), np.random.get_state()[1].tolist()) == before
 
 
-def test_a_lightning_script_is_seen_through(sample):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_lightning_script_is_seen_through(device, sample):
     loader = DataLoader(TensorDataset(sample.train.images / 255, sample.train.labels), 16)
     m = diagnose_call(
-        lambda: Trainer(accelerator="cpu", max_epochs=9).fit(UsualModule(), loader), updates=8
+        lambda: Trainer(accelerator=device, devices=1, max_epochs=9).fit(UsualModule(), loader), updates=8
     ).measurements
     assert (m.updates, m.batch_size, m.workers, m.crash, m.skipped) == (8, 16, 0, None, [])
     assert min(m.phases[phase] for phase in ("data", "forward", "backward", "optimizer")) > 0
@@ -97,6 +99,30 @@ def test_the_script_never_gets_to_save_its_model(updates):
 
     assert diagnose_call(script, updates=10).measurements.updates == min(updates, 10)
     assert not Path("model.pt").exists()
+
+
+def test_an_existing_model_file_is_not_emptied():
+    def script():
+        Loop()(5)
+        with open("model.pt", "wb") as file:
+            torch.save({}, file)
+
+    Path("model.pt").write_text("trained for a week")
+    assert "before it could overwrite model.pt" in str(diagnose_call(script))
+    assert Path("model.pt").read_text() == "trained for a week"
+
+
+def test_a_frozen_part_counts_as_work():
+    def script():
+        while True:
+            with torch.no_grad():
+                features = frozen(torch.ones(3, 100))
+            head(features).sum().backward()
+            optimizer.step()
+
+    frozen, head = nn.Linear(100, 10), nn.Linear(10, 2)
+    optimizer = torch.optim.Adam(head.parameters())
+    assert diagnose_call(script, updates=10).measurements.flops_per_image == 2 * (100 * 10 + 2 * 10 * 2)
 
 
 def test_accumulation_and_a_loop_without_loader_or_optimizer():

@@ -4,7 +4,7 @@ import torch
 from lightning import Trainer
 from sklearn.metrics import accuracy_score, log_loss
 
-from fcnn_lightning import FCNN, FashionMNISTDataModule, FCNNClassifier
+from fcnn_lightning import FCNN, FashionMNISTDataModule, FCNNClassifier, InputError
 from fcnn_lightning.model.preprocess import Preprocess
 
 
@@ -35,6 +35,15 @@ def test_local_units_start_concentrated_and_fully_connected():
     assert (weight != 0).float().mean() > 0.999
 
 
+def test_distance_decay_spares_the_weights_that_a_local_unit_starts_with():
+    model = FCNNClassifier(hidden_size=64, init_radius=1.0, distance_decay=0.01)
+    local = model.first_weight
+    assert model.locality.penalty(local) < 0.1 * model.locality.penalty(local.roll(1, dims=0))
+    batch = torch.zeros(2, 28, 28), torch.tensor([0, 1])
+    plain = torch.nn.functional.cross_entropy(model(batch[0]), batch[1])
+    assert model.training_step(batch, 0)["loss"] == plain + model.locality.penalty(local)
+
+
 def test_module_and_data_work_under_a_users_own_trainer(sample):
     model, data = FCNNClassifier(hidden_size=32, lr=0.05, whitening=1.0), FashionMNISTDataModule("sample")
     trainer = Trainer(accelerator="cpu", max_epochs=3, enable_progress_bar=False)
@@ -57,3 +66,22 @@ def test_the_net_takes_its_shape_from_the_data():
     trainer.fit(FCNNClassifier(hidden_size=8), FashionMNISTDataModule("letters.npz"))
     loaded = FCNNClassifier.load_from_checkpoint(trainer.checkpoint_callback.best_model_path, weights_only=True)
     assert loaded(torch.zeros(2, 5, 7)).shape == (2, 26)
+
+
+def test_an_own_trainer_can_validate_first_and_resume_through_workers():
+    def fit(epochs, start=None):
+        torch.manual_seed(0)
+        model, data = FCNNClassifier(hidden_size=8), FashionMNISTDataModule("sample", resident=False, num_workers=1)
+        trainer = Trainer(accelerator="cpu", max_epochs=epochs, enable_progress_bar=False)
+        trainer.validate(model, data, verbose=False)
+        trainer.fit(model, data, ckpt_path=start)
+        return model.net.layers[0].weight, trainer.checkpoint_callback.best_model_path
+
+    assert torch.equal(fit(2, start=fit(1)[1])[0], fit(2)[0])
+
+
+def test_whitening_that_nothing_has_fitted_is_an_error():
+    with pytest.raises(InputError, match="not fitted"):
+        Trainer(accelerator="cpu", max_epochs=1).fit(
+            FCNNClassifier(whitening=1.0), FashionMNISTDataModule("sample").train_dataloader()
+        )

@@ -56,17 +56,39 @@ def off_centre_on_grey(image, path):
     sheet.point(lambda value: value * 0.85).save(path, "PNG")
 
 
+def badly_lit_with_a_speck_and_a_frame(image, path):
+    (sheet := Image.new("L", (500, 320), 255)).paste(ImageOps.invert(enlarged(image)), (40, 70))
+    pixels = np.array(sheet) * np.linspace(1, 0.8, 320)[:, None]
+    pixels[20:22, 470:472] = 0
+    ImageOps.expand(Image.fromarray(pixels.astype(np.uint8)), 1, 128).save(path, "PNG")
+
+
 def sixteen_bits(image, path):
     Image.fromarray(image.astype(np.uint16) * 257).save(path, "PNG")
 
 
 @pytest.mark.parametrize(
-    ("save", "share"), [(on_white, 0.95), (turned, 0.95), (cut_out, 0.95), (off_centre_on_grey, 0.8), (sixteen_bits, 1)]
+    ("save", "share"),
+    [
+        (on_white, 0.95),
+        (turned, 0.95),
+        (cut_out, 0.95),
+        (off_centre_on_grey, 0.8),
+        (badly_lit_with_a_speck_and_a_frame, 0.75),
+        (sixteen_bits, 1),
+    ],
 )
 def test_real_pictures_keep_their_predictions(save, share, run, known):
     for n, image in enumerate(known[0]):
         save(image, f"{n}.jpg")
+    put("predictions.csv", "")
     assert np.mean(np.equal(labels(run, "."), known[1])) >= share
+
+
+def test_evaluate_sees_pictures_as_predict_does(run, known):
+    for n, (image, label) in enumerate(zip(*known)):
+        on_white(image, put(f"classes/{label}/{n}.jpg", b""))
+    assert run.evaluate("classes").accuracy >= 0.95
 
 
 def test_inversion_is_announced_and_can_be_overridden(run, known, capsys):

@@ -54,6 +54,7 @@ def test_again_it_runs_only_what_is_missing():
 
 def test_a_diverged_trial_is_marked_and_a_budget_stops_cleanly():
     spec = SPEC | {"grid": {"model.weight_decay": [1000, 0]}, "seeds": [0]}
+    assert "needs a GPU" in run_sweep(SPEC | {"grid": {"trainer.precision": ["bf16"]}, "seeds": [0]}, "other").summary()
     assert "2 trial(s) are unfinished" in run_sweep(spec, "out", max_seconds=0).verdict
     rows = run_sweep(spec, "out").rows
     assert [(row["diverged"], row["winner"], row["val_accuracy_ci95"]) for row in rows] == [

@@ -94,6 +94,7 @@ def test_a_bad_config_is_named(content, message, tmp_path):
         ("--trainer.precision=64", "precision"),
         ("--trainer.max_time=soon", "DD:HH:MM:SS"),
         ("--trainer.val_check_interval=1000", "val_check_interval"),
+        ("--trainer.callbacks={class_path: StochasticWeightAveraging, init_args: {swa_lrs: 0.1}}", "not supported"),
         ("--trainer.callbacks=Nonsense", "Nonsense"),
     ],
 )

@@ -14,6 +14,7 @@ def test_two_ranks_under_torchrun_match_one():
     done = torchrun(*FIT, *flags(settings))
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("accuracy   test") == done.stderr.count("epoch 1/1") == 1
+    assert "Warning" not in done.stderr
     ranks, alone = Run.open("ranks"), train("cpu", settings)
     assert ranks.result["processes"] == 2
     torch.testing.assert_close(weights("ranks"), weights(alone.path), atol=1e-4, rtol=0)

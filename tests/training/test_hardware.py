@@ -30,7 +30,13 @@ def test_lesser_hardware_falls_back_to_fp32_unless_strict(monkeypatch, capabilit
         choose_hardware("gpu", 1, "bf16-mixed", strict=True)
 
 
-def test_tf32_is_put_back():
-    with tf32(True):
-        assert torch.backends.cuda.matmul.allow_tf32
-    assert not torch.backends.cuda.matmul.allow_tf32
+@pytest.mark.parametrize("users", ["highest", "high", "medium"])
+@pytest.mark.parametrize("wanted", [False, True])
+def test_tf32_respects_the_users_setting_and_puts_it_back(users, wanted):
+    torch.set_float32_matmul_precision(users)
+    try:
+        with tf32(wanted):
+            assert torch.get_float32_matmul_precision() == ("high" if wanted and users == "highest" else users)
+        assert torch.get_float32_matmul_precision() == users
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -106,6 +106,17 @@ def test_early_stopping_and_model_checkpoint_work_on_the_fast_path():
     assert train("cpu", SMALL | {"trainer.max_epochs": 9}, callbacks=callbacks).result["updates"] == 116
 
 
+def test_a_callbacks_changed_setting_is_not_ignored():
+    def fit(patience, **changes):
+        stopping = EarlyStopping("val/acc", mode="max", min_delta=1, patience=patience)
+        return train("cpu", SMALL | {"trainer.max_epochs": 9} | changes, callbacks=[stopping])
+
+    fit(1, run_dir="run")
+    with pytest.raises(InputError, match="patience=3"):
+        fit(3, run_dir="run")
+    assert fit(3, ckpt_path="run/last.ckpt").result["epochs"] == 2 + 4
+
+
 def test_callbacks_can_come_from_the_command_line():
     stopping = [
         "--trainer.callbacks+=EarlyStopping",

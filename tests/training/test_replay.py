@@ -67,7 +67,7 @@ def test_replay_equals_eager_stock_lightning_and_a_hand_written_loop(device, gra
     assert_same(replayed, by_hand(device, precision), device)
 
 
-@pytest.mark.parametrize("changes", [{"momentum": 0.0}, {"num_layers": 0}, {"whitening": 1.0}])
+@pytest.mark.parametrize("changes", [{"momentum": 0.0}, {"num_layers": 0}, {"whitening": 1.0, "distance_decay": 0.01}])
 def test_every_whole_chunk_after_the_first_is_replayed(changes):
     graph = TapeGraph(None)
     assert_same(fit(graph=lambda _: graph, **changes)[0], fit(fast=False, **changes)[0])

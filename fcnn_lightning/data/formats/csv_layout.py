@@ -2,8 +2,9 @@
 
 import csv
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median_high
 
@@ -22,6 +23,7 @@ class Layout:
     width: int
     label: int | None
     pixels: list[int]  # column numbers, in the order of the image
+    label_is_guessed: bool = False  # it may be the last column instead
 
 
 def split_cells(line: str, delimiter: str) -> list[str]:
@@ -47,11 +49,11 @@ def find_layout(lines: Sequence[tuple[int, str]], file: object) -> Layout:
 
     if 2 * sum(as_number(cell) is None for cell in first) > len(first) or any(map(LABEL.fullmatch, lower(first))):
         label, pixels = named_columns(lower(first), body, where)
-        return Layout(delimiter, titles + 1, len(first), label, pixels)
+        return Layout(delimiter, titles + 1, len(first), label, pixels, label is not None and first[label].isdecimal())
     numbered = [cell for cell in first if cell]
     is_header = len(numbered) > 8 and numbered == [str(n) for n in range(len(numbered))]  # pandas' 0,1,2,...
     label, pixels = unnamed_columns(range(usual), body if is_header else rows[titles:], where)
-    return Layout(delimiter, titles + is_header, usual, label, pixels)
+    return Layout(delimiter, titles + is_header, usual, label, pixels, label is not None)
 
 
 def lower(cells: list[str]) -> list[str]:
@@ -80,19 +82,35 @@ def named_columns(names: list[str], rows: list[list[str]], where: str) -> tuple[
 
 
 def unnamed_columns(columns: Sequence[int], rows: list[list[str]], where: str) -> tuple[int | None, list[int]]:
-    """A square number of pixels, with a label before or after them, and perhaps an index before all."""
+    """A square number of pixels, with a label before them, and perhaps an index before all."""
     columns = list(columns)
     rows = [row for row in rows if len(row) > max(columns, default=0)]
-
-    def zeros(column: int) -> int:
-        return sum(as_number(row[column]) == 0 for row in rows)
 
     if is_square(len(columns)):
         return None, columns
     if is_square(len(columns) - 2) and len({row[columns[0]] for row in rows}) in (len(rows), 1):
         columns = columns[1:]
     square_side(len(columns) - 1, where)
-    # A corner pixel is nearly always 0, and a label is not.
-    if zeros(columns[0]) > 0.9 * len(rows) and zeros(columns[-1]) < 0.5 * len(rows):
-        return columns[-1], columns[:-1]
     return columns[0], columns[1:]
+
+
+def settle_label(layout: Layout, lines: Iterable[str]) -> Layout:
+    """Choose between the first and the last column, over all rows, since a file may be sorted by class.
+
+    The other one is a corner pixel: nearly always one shade, or else with far more values than there are classes.
+    """
+    assert layout.label is not None
+    first, last = Counter[str](), Counter[str]()
+    for line in lines:
+        first[line.split(layout.delimiter, layout.label + 1)[: layout.label + 1][-1].strip()] += 1
+        last[line.rstrip(f"{layout.delimiter} \n").rpartition(layout.delimiter)[2].strip()] += 1
+
+    def is_plain(values: Counter[str]) -> bool:
+        return max(values.values(), default=0) > 0.9 * values.total()
+
+    def is_numeric(values: Counter[str]) -> bool:
+        return all(as_number(value.strip('"')) is not None for value in values)
+
+    if is_numeric(first) and not is_plain(last) and (is_plain(first) or len(first) > 3 * len(last)):
+        return replace(layout, label=layout.pixels[-1], pixels=[layout.label, *layout.pixels[:-1]])
+    return layout

@@ -9,10 +9,11 @@ from typing import IO
 
 import numpy as np
 
+from ...console import notice
 from ...errors import InputError
 from ..files import MAX_FILE_BYTES, File, check_pixel_count
 from ..images import Rows
-from .csv_layout import Layout, find_layout, split_cells
+from .csv_layout import Layout, find_layout, settle_label, split_cells
 from .values import Pixels, as_number, parse_labels, square_side
 
 MAX_LINE = 2**24
@@ -35,6 +36,12 @@ def read(file: File, split: str | None) -> Rows:
             if not head:
                 raise InputError(f"{file} holds no images")
             layout = find_layout(head, file)
+            if layout.label_is_guessed:
+                with file.open() as again:
+                    layout = settle_label(
+                        layout, (text for _, text in islice(filled_lines(again, file), layout.skip, None))
+                    )
+                notice(f"{file} has no column names: column {(layout.label or 0) + 1} is taken as the label.")
             body = chain(head[layout.skip :], lines)
             while block := list(islice(body, 1 + BLOCK_PIXELS // layout.width)):
                 numbers += [number for number, _ in block]

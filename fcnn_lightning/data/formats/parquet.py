@@ -7,11 +7,11 @@ from typing import Any
 from ...errors import InputError
 from ..files import File, check_pixel_count
 from ..images import Rows
-from .pictures import decode, stack
+from .pictures import Adapt, decode, stack
 from .values import parse_labels
 
 
-def read(file: File, split: str | None, shape: tuple[int, int] | None) -> Rows:
+def read(file: File, split: str | None, adapt: Adapt) -> Rows:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -35,13 +35,13 @@ def read(file: File, split: str | None, shape: tuple[int, int] | None) -> Rows:
                     content = row["image"].get("bytes") if isinstance(row["image"], dict) else row["image"]
                     if not isinstance(content, bytes):
                         raise InputError(f"{locate(len(pictures))}: the image has no bytes")
-                    pictures.append(decode(io.BytesIO(content), locate(len(pictures)), shape))
+                    pictures.append(decode(io.BytesIO(content), locate(len(pictures)), adapt))
                     check_pixel_count(file, pixels := pixels + pictures[-1].size)
                     labels.append("" if row.get("label") in (None, -1) else str(row["label"]))  # -1: withheld
     except pyarrow.ArrowException as error:
         raise InputError(f"{file} is cut off or not parquet ({error}). Fetch it again.") from error
     names = class_names(table.schema_arrow.metadata)
-    return Rows(str(file), stack(pictures, str(file), shape), parse_labels(labels, locate), split, names)
+    return Rows(str(file), stack(pictures, str(file)), parse_labels(labels, locate), split, names)
 
 
 def class_names(metadata: Any) -> list[str]:

@@ -18,6 +18,7 @@ model:
   pixel_power: 0.5
   whitening: 0.0
   init_radius: 0.8
+  distance_decay: 0.0
   fused: false
 data:
   source: sample

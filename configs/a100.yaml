@@ -15,6 +15,6 @@ model:
   label_smoothing: 0.1
   pixel_power: 0.5
   whitening: 1.0
-  init_radius: 0.8
+  init_radius: 1.5
 data:
   batch_size: 256

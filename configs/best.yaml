@@ -2,7 +2,7 @@
 trainer:
   accelerator: gpu
   precision: bf16-mixed
-  max_epochs: 40
+  max_epochs: 30
 model:
   num_layers: 2
   hidden_size: 1024

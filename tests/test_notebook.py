@@ -1,11 +1,9 @@
 import os
 import re
-import signal
 import sys
 
 import nbformat
 from nbclient import NotebookClient
-from tensorboard import manager
 
 from .recipes import ROOT
 
@@ -20,15 +18,10 @@ def test_the_notebook_runs_on_the_sample(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])
     notebook = nbformat.read(ROOT / "notebooks" / "colab.ipynb", as_version=4)
     next(cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])).source += SHORTER
-    try:
-        NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
-    finally:
-        boards = [board for board in manager.get_all() if board.logdir == str(tmp_path)]
-        for board in boards:
-            os.kill(board.pid, signal.SIGTERM)
+    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     text = "".join(output.get("text", "") + output.get("data", {}).get("text/plain", "") for output in outputs)
-    assert len(boards) == 1
+    assert any("tensorboard-frame" in output.get("data", {}).get("text/html", "") for output in outputs)
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 3
     for expected in (" updates/s", "Best on validation", "drawing.png: Trouser", "not a fault", "ladder: baseline"):
         assert expected in text

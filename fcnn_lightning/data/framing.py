@@ -39,7 +39,7 @@ class Framing:
             margin = round(max(subject[box].shape) * (1 / max(self.extent, 0.1) - 1) / 2)
             subject = np.pad(subject[box], margin)
         small = fit(subject, shape, fill=0).astype(np.float32)
-        small *= 255 / max(small.max(), 1) if small.max() < 200 else 1
+        small *= 255 / max(small.max(), 1)
         small[small < NOISE * 255] = 0
         return small.round().astype(np.uint8) ^ np.uint8(self.ground)
 
@@ -77,8 +77,9 @@ def without_ground(light_on_dark: np.ndarray) -> np.ndarray:
 
 def steady_box(subject: np.ndarray) -> tuple[slice, slice]:
     """The subject's box, whatever specks or thin frame the picture has."""
-    coarse = np.array(Image.fromarray(shrunk(subject, 112)).filter(ImageFilter.MedianFilter(3)))
+    coarse = shrunk(subject, 112)
     coarse[[0, -1]] = coarse[:, [0, -1]] = 0
+    coarse = np.array(Image.fromarray(coarse).filter(ImageFilter.MedianFilter(3)))
     scales = np.divide(subject.shape, coarse.shape)
     rows, columns = (slice(int(s.start * k), math.ceil(s.stop * k)) for s, k in zip(subject_box(coarse), scales))
     return rows, columns

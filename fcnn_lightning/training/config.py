@@ -75,7 +75,8 @@ def parser() -> LightningArgumentParser:
 
 
 def as_flat(parsed: Any) -> dict[str, Any]:
-    return flatten(yaml.safe_load(parser().dump(parsed, skip_none=False)))
+    unset = {".".join(key.split(".")[:2]): None for key in parsed.keys() if key not in ("config", "help")}  # noqa: SIM118
+    return unset | flatten(yaml.safe_load(parser().dump(parsed)))
 
 
 @cache

@@ -25,6 +25,7 @@ MOOT_WARNINGS = (
     "Checkpoint directory .* exists and is not empty",
     "This DataLoader will create",
     ".*LeafSpec",
+    "Total length of `list` across ranks is zero",  # no validation rows
     "`broadcast_buffers` is deprecated",  # older torch lacks its successor
 )
 

@@ -126,7 +126,8 @@ def loop_rate(
 
 def fed_rates(loader: DataLoader, m: Measurements, device: torch.device) -> dict[int, float]:
     """The model's rates, held back by what the loader can deliver."""
-    size = max(m.batch_size, min(128, int(0.05 * m.rate)))  # small enough to load in a moment
+    item_seconds = seconds_each(lambda: loader.dataset[0], torch.device("cpu"), SECONDS / 10)
+    size = max(m.batch_size, min(256, int(0.2 / item_seconds)))  # large, yet loaded in a moment
     supply = loop_rate(loader, size, loader.num_workers, device, None)
     if loader.num_workers:
         return {size: min(rate, supply) for size, rate in m.model_rates.items()}

@@ -71,7 +71,7 @@ def test_each_spelling_gives_the_same_rows(variant, sample):
         (5, ["-1"], "pixel 5, -1, is outside"),
         (5, ["4294967297"], "pixel 5, .* is outside"),
         (5, ["0.5"], "pixel 5, 0.5, is a fraction"),
-        (5, ["nan"], "pixel 5 is 'nan'"),
+        (5, ["nan"], "pixel 5, nan, is outside"),
         (5, [""], "pixel 5 is ''"),
         (0, [""], "the label is missing"),
         (0, ["oops"], "the label is 'oops'"),

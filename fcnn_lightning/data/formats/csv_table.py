@@ -3,7 +3,9 @@
 import codecs
 import csv
 import io
+import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from typing import IO
 
@@ -92,12 +94,12 @@ def label_of(line: Line, layout: Layout, file: File) -> str:
 
 def parse_pixels(block: list[Line], layout: Layout, file: File) -> np.ndarray:
     texts = [text if layout.delimiter == "," else text.replace(",", ".") for _, text in block]
-    # Whole numbers parse quicker, but older numpy would silently cut the fraction off a float.
-    kind = np.float32 if any("." in text or "e-" in text or "E-" in text for text in texts) else np.int32
-    try:
-        return np.loadtxt(texts, kind, None, layout.delimiter, usecols=layout.pixels, ndmin=2, quotechar='"')
-    except ValueError:
-        return np.array([parse_slowly(line, layout, file) for line in block])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", DeprecationWarning)  # or older numpy would cut a float down to an int
+        for kind in (np.int32, np.float32):  # whole numbers parse quicker
+            with suppress(ValueError):
+                return np.loadtxt(texts, kind, None, layout.delimiter, usecols=layout.pixels, ndmin=2, quotechar='"')
+    return np.array([parse_slowly(line, layout, file) for line in block])
 
 
 def parse_slowly(line: Line, layout: Layout, file: File) -> list[float]:

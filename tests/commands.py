@@ -39,6 +39,7 @@ def torchrun(*arguments):
 
 def fit_in_own_group(folder, arguments):
     os.setpgrp()
+    multiprocessing.set_start_method("fork", force=True)  # or loader workers would outlive a kill
     os.chdir(folder)
     warnings.simplefilter("ignore")
     sys.exit(call("fit", *arguments)[0])

@@ -39,12 +39,13 @@ def test_the_command_shows_an_opening_epochs_and_a_summary_and_nothing_else():
 
 def test_the_seed_decides_the_weights_and_the_folder(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["ipykernel_launcher.py", "-f", "kernel.json"])
+    handler = signal.getsignal(signal.SIGINT)
     first, other = train("cpu", NOISY), train("cpu", NOISY | {"seed_everything": 1})
     again = train(first.path / "config.yaml", run_dir="again")
     assert first.path != other.path
     assert torch.equal(weights(first.path), weights(again.path))
     assert not torch.equal(weights(first.path), weights(other.path))
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) == handler
 
 
 def test_all_paths_give_the_same_run():

@@ -2,11 +2,11 @@
 trainer:
   accelerator: gpu
   precision: bf16-mixed
-  max_epochs: 2
+  max_epochs: 1
 model:
   num_layers: 2
   hidden_size: 1024
-  lr: 0.4
+  lr: 0.25
   momentum: 0.9
   nesterov: true
   weight_decay: 5e-4
@@ -16,5 +16,6 @@ model:
   pixel_power: 0.5
   whitening: 1.0
   init_radius: 1.5
+  init_waves: true
 data:
   batch_size: 256

@@ -33,6 +33,7 @@ class FCNNClassifier(LightningModule):
         pixel_power: float = 1.0,
         whitening: float = 0.0,
         init_radius: float = 0.0,
+        init_waves: bool = False,
         distance_decay: float = 0.0,
         fused: bool = False,
         image_shape: tuple[int, int] = (28, 28),
@@ -54,6 +55,7 @@ class FCNNClassifier(LightningModule):
             pixel_power: Pixels are raised to this power; 0.5 brings out dark detail.
             whitening: The softness of ZCA whitening; 0 turns whitening off.
             init_radius: First-layer units start as patches of this radius, in pixels; 0 is torch's usual start.
+            init_waves: Those patches start as stripes, not as noise.
             distance_decay: Extra weight decay on a first-layer unit's weights far from its patch.
             fused: Use the fused SGD kernel. The fast path always does.
             image_shape: Height and width; taken from the data module where there is one.
@@ -78,7 +80,7 @@ class FCNNClassifier(LightningModule):
         self.preprocess = Preprocess(pixels, h.pixel_power, h.whitening)
         self.net = FCNN(h.num_layers, h.hidden_size, h.dropout, pixels, h.num_classes)
         if h.num_layers and (h.init_radius or h.distance_decay):
-            self.locality = Locality(self.first_weight, h.image_shape, h.init_radius, h.distance_decay)
+            self.locality = Locality(self.first_weight, h.image_shape, h.init_radius, h.init_waves, h.distance_decay)
         self.accuracy = MulticlassAccuracy(h.num_classes, average="micro", validate_args=False)
         self.mean_loss = MeanMetric(nan_strategy="disable")
 

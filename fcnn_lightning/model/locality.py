@@ -4,25 +4,29 @@ import torch
 from torch import nn
 
 FAR = 10  # pixels; the penalty grows no further beyond this distance
+SLOWEST, FASTEST = 0.5, 3.0  # radians a pixel: stripes that repeat every 13 to every 2 pixels
 
 
 class Locality(nn.Module):
     """Gives each unit a random spot of the image.
 
-    With a `radius`, a unit's weights start concentrated around its spot, as a detector of edges or texture, which
-    SGD is slow to find from weights spread over the whole image. With a `decay`, weights far from it cost more.
+    With a `radius`, a unit's weights start concentrated around its spot. With `waves` they also start as stripes of a
+    random direction and spacing (a Gabor filter): a detector of edges or texture, which SGD is slow to find from
+    noise. With a `decay`, weights far from the spot cost more.
     """
 
     cost: torch.Tensor
 
     @torch.no_grad()
-    def __init__(self, weight: torch.Tensor, image_shape: tuple[int, int], radius: float, decay: float) -> None:
+    def __init__(self, weight: torch.Tensor, shape: tuple[int, int], radius: float, waves: bool, decay: float) -> None:
         super().__init__()
-        height, width = image_shape
+        height, width = shape
         y, x = torch.rand(2, len(weight), 1, 1)
         rows, columns = torch.arange(height)[:, None] - y * (height - 1), torch.arange(width) - x * (width - 1)
         squared_distance = (rows**2 + columns**2).flatten(1)
         if radius:
+            if waves:
+                weight.copy_(random_waves(rows, columns).flatten(1))
             # The floor keeps far weights from being denormal numbers, which some CPUs multiply very slowly.
             weight *= torch.exp((-squared_distance / (2 * radius**2)).clamp(min=-20))
             weight /= weight.norm(dim=1, keepdim=True)
@@ -31,3 +35,9 @@ class Locality(nn.Module):
 
     def penalty(self, weight: torch.Tensor) -> torch.Tensor:
         return (self.cost * weight.square()).sum()
+
+
+def random_waves(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    angle, phase, pace = torch.rand(3, len(rows), 1, 1)
+    across = rows * torch.cos(angle * torch.pi) + columns * torch.sin(angle * torch.pi)
+    return torch.cos(across * (SLOWEST + pace * (FASTEST - SLOWEST)) + phase * 2 * torch.pi)

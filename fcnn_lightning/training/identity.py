@@ -26,7 +26,7 @@ INCIDENTAL = {
 # A checkpoint's weights, preprocessing and position mean nothing under another value of these.
 STRUCTURAL = {
     *("data", "data.batch_size", "data.val_size", "trainer.accumulate_grad_batches", "trainer.limit_train_batches"),
-    "model.distance_decay",
+    *("model.init_waves", "model.distance_decay"),
     *(f"model.{name}" for name in ("num_layers", "hidden_size", "pixel_power", "whitening", "init_radius")),
 }
 Identity = dict[str, Any]

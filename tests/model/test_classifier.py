@@ -29,10 +29,22 @@ def test_whitening_matches_its_formula(sample):
     np.testing.assert_allclose(preprocess(images), expected / expected.std(), atol=2e-3)
 
 
-def test_local_units_start_concentrated_and_fully_connected():
-    weight = FCNNClassifier(init_radius=0.8).net.layers[0].weight
+@pytest.mark.parametrize("waves", [False, True])
+def test_local_units_start_concentrated_and_fully_connected(waves):
+    weight = FCNNClassifier(init_radius=0.8, init_waves=waves).net.layers[0].weight
     assert (weight.square().topk(16).values.sum(1) > 0.95).all()
     assert (weight != 0).float().mean() > 0.999
+
+
+@pytest.mark.parametrize("shape", [(28, 28), (20, 36)])
+def test_a_unit_that_starts_as_a_wave_answers_to_one_frequency_and_noise_to_many(shape):
+    def share_of_the_strongest_frequencies(waves):
+        torch.manual_seed(0)
+        weight = FCNNClassifier(hidden_size=64, init_radius=3, init_waves=waves, image_shape=shape).first_weight
+        power = torch.fft.fft2(weight.view(-1, *shape)).abs().square().flatten(1)
+        return power.topk(60).values.sum(1) / power.sum(1)
+
+    assert share_of_the_strongest_frequencies(True).min() > 0.75 > share_of_the_strongest_frequencies(False).max()
 
 
 def test_distance_decay_spares_the_weights_that_a_local_unit_starts_with():

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from fcnn_lightning import train
 from fcnn_lightning.data.framing import Framing
 from fcnn_lightning.data.sources import load_source
 
@@ -83,6 +84,15 @@ def test_real_pictures_keep_their_predictions(save, share, run, known):
         save(image, f"{n}.jpg")
     put("predictions.csv", "")
     assert np.mean(np.equal(labels(run, "."), known[1])) >= share
+
+
+@pytest.mark.full_data
+def test_the_quick_recipe_keeps_its_predictions_of_enlarged_inverted_jpegs():
+    run = train("cpu", {"data.download": False})
+    images = load_source("fashion-mnist", download=False).test.images[:1000]
+    for n, image in enumerate(images.numpy()):
+        on_white(image, put(f"pictures/{n}.jpg", b""))
+    assert np.mean(np.equal(labels(run, "pictures"), run.model(images).argmax(1).tolist())) >= 0.95
 
 
 def test_evaluate_sees_pictures_as_predict_does(run, known):

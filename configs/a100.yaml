@@ -6,16 +6,16 @@ trainer:
 model:
   num_layers: 2
   hidden_size: 1024
-  lr: 0.25
+  lr: 0.18
   momentum: 0.9
   nesterov: true
-  weight_decay: 5e-4
+  weight_decay: 2e-4
   schedule: linear
   warmup: 0.15
   label_smoothing: 0.1
   pixel_power: 0.5
   whitening: 1.0
-  init_radius: 1.5
+  init_radius: 2.0
   init_waves: true
 data:
-  batch_size: 256
+  batch_size: 192

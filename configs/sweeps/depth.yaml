@@ -2,5 +2,5 @@
 base: a100
 grid:
   model.num_layers: [1, 2]
-  model.lr: [0.1, 0.25]
+  model.lr: [0.09, 0.18]
 seeds: [0, 1, 2]

@@ -23,8 +23,8 @@ from .contenders import Contender, contenders, short_run
 from .results import Benchmark
 
 QUICK_ROWS = 2560  # on a CPU; a GPU is quick enough for all of them
-BATCH_SIZES = (32, 64, 128, 256, 512, 1024, 2048)
-FRESH_SEEDS = (10, 11, 12, 13, 14)  # none of which tuned a recipe
+BATCH_SIZES = (32, 64, 128, 192, 256, 512, 1024, 2048)
+FRESH_SEEDS = (20, 21, 22, 23, 24)  # none of which tuned a recipe
 
 
 def run_benchmark(

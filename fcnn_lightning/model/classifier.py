@@ -1,7 +1,7 @@
 """The LightningModule. It knows nothing of the fast path, and works under any Trainer."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from lightning import LightningModule
@@ -80,13 +80,13 @@ class FCNNClassifier(LightningModule):
         self.preprocess = Preprocess(pixels, h.pixel_power, h.whitening)
         self.net = FCNN(h.num_layers, h.hidden_size, h.dropout, pixels, h.num_classes)
         if h.num_layers and (h.init_radius or h.distance_decay):
-            self.locality = Locality(self.first_weight, h.image_shape, h.init_radius, h.init_waves, h.distance_decay)
+            self.locality = Locality(self.first_layer, h.image_shape, h.init_radius, h.init_waves, h.distance_decay)
         self.accuracy = MulticlassAccuracy(h.num_classes, average="micro", validate_args=False)
         self.mean_loss = MeanMetric(nan_strategy="disable")
 
     @property
-    def first_weight(self) -> torch.Tensor:
-        return self.net.get_parameter("layers.0.weight")
+    def first_layer(self) -> torch.nn.Linear:
+        return cast(torch.nn.Linear, self.net.layers[0])
 
     def setup(self, stage: str) -> None:
         data = getattr(self.trainer, "datamodule", None)
@@ -109,7 +109,7 @@ class FCNNClassifier(LightningModule):
         logits = self(images)
         loss = F.cross_entropy(logits, labels, label_smoothing=self.hparams.label_smoothing)
         if self.hparams.num_layers and self.hparams.distance_decay:
-            loss = loss + self.locality.penalty(self.first_weight)
+            loss = loss + self.locality.penalty(self.first_layer.weight)
         # DDP averages over ranks, so a rank that got fewer rows of the batch must count for less.
         return {"loss": loss * share[0] if share else loss, "logits": logits.detach()}
 

@@ -4,7 +4,8 @@ import torch
 from torch import nn
 
 FAR = 10  # pixels; the penalty grows no further beyond this distance
-SLOWEST, FASTEST = 0.5, 3.0  # radians a pixel: stripes that repeat every 13 to every 2 pixels
+SLOWEST, FASTEST = 0.25, 3.0  # radians a pixel: stripes that repeat every 25 to every 2 pixels
+THRESHOLD = 0.3  # a wave's unit stays silent on a weaker match than this
 
 
 class Locality(nn.Module):
@@ -18,8 +19,9 @@ class Locality(nn.Module):
     cost: torch.Tensor
 
     @torch.no_grad()
-    def __init__(self, weight: torch.Tensor, shape: tuple[int, int], radius: float, waves: bool, decay: float) -> None:
+    def __init__(self, layer: nn.Linear, shape: tuple[int, int], radius: float, waves: bool, decay: float) -> None:
         super().__init__()
+        weight: torch.Tensor = layer.weight
         height, width = shape
         y, x = torch.rand(2, len(weight), 1, 1)
         rows, columns = torch.arange(height)[:, None] - y * (height - 1), torch.arange(width) - x * (width - 1)
@@ -27,6 +29,7 @@ class Locality(nn.Module):
         if radius:
             if waves:
                 weight.copy_(random_waves(rows, columns).flatten(1))
+                layer.bias.sub_(THRESHOLD)
             # The floor keeps far weights from being denormal numbers, which some CPUs multiply very slowly.
             weight *= torch.exp((-squared_distance / (2 * radius**2)).clamp(min=-20))
             weight /= weight.norm(dim=1, keepdim=True)

@@ -40,7 +40,7 @@ def test_local_units_start_concentrated_and_fully_connected(waves):
 def test_a_unit_that_starts_as_a_wave_answers_to_one_frequency_and_noise_to_many(shape):
     def share_of_the_strongest_frequencies(waves):
         torch.manual_seed(0)
-        weight = FCNNClassifier(hidden_size=64, init_radius=3, init_waves=waves, image_shape=shape).first_weight
+        weight = FCNNClassifier(hidden_size=64, init_radius=3, init_waves=waves, image_shape=shape).first_layer.weight
         power = torch.fft.fft2(weight.view(-1, *shape)).abs().square().flatten(1)
         return power.topk(60).values.sum(1) / power.sum(1)
 
@@ -49,7 +49,7 @@ def test_a_unit_that_starts_as_a_wave_answers_to_one_frequency_and_noise_to_many
 
 def test_distance_decay_spares_the_weights_that_a_local_unit_starts_with():
     model = FCNNClassifier(hidden_size=64, init_radius=1.0, distance_decay=0.01)
-    local = model.first_weight
+    local = model.first_layer.weight
     assert model.locality.penalty(local) < 0.1 * model.locality.penalty(local.roll(1, dims=0))
     batch = torch.zeros(2, 28, 28), torch.tensor([0, 1])
     plain = torch.nn.functional.cross_entropy(model(batch[0]), batch[1])

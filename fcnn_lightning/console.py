@@ -44,3 +44,7 @@ def run_command(main: Callable[[], int | None]) -> NoReturn:
         notice(str(stop) or "Interrupted.")
         status = 128 + getattr(stop, "signum", 2)
     sys.exit(status)
+
+
+def counted(number: object, noun: str) -> str:
+    return f"{number} {noun}" + "s" * (number != 1)

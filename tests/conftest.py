@@ -36,5 +36,5 @@ def sample():
 @pytest.fixture(scope="session")
 def run(tmp_path_factory):
     """A finished run, for tests that only read it."""
-    overrides = SMALL | {"model.hidden_size": 128, "model.init_waves": False, "trainer.max_epochs": 4}
+    overrides = SMALL | {"model.hidden_size": 128, "trainer.max_epochs": 4}
     return train("cpu", overrides, run_dir=tmp_path_factory.mktemp("finished") / "run")

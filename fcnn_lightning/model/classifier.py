@@ -55,7 +55,7 @@ class FCNNClassifier(LightningModule):
             pixel_power: Pixels are raised to this power; 0.5 brings out dark detail.
             whitening: The softness of ZCA whitening; 0 turns whitening off.
             init_radius: First-layer units start as patches of this radius, in pixels; 0 is torch's usual start.
-            init_waves: Those patches start as stripes, not as noise.
+            init_waves: With init_radius, the patches start as stripes, not noise, and the biases 0.3 lower.
             distance_decay: Extra weight decay on a first-layer unit's weights far from its patch.
             fused: Use the fused SGD kernel. The fast path always does.
             image_shape: Height and width; taken from the data module where there is one.

@@ -8,6 +8,7 @@ from pathlib import Path
 from shlex import quote
 from typing import TYPE_CHECKING, Any
 
+from ..console import counted
 from ..data.sources import SAMPLE_WARNING
 from ..errors import InputError
 from ..yaml_files import flatten, read_yaml
@@ -113,7 +114,7 @@ class Run:
         validation = "" if result["val_accuracy"] is None else f", validation {result['val_accuracy']:.2%}"
         lines = [
             f"accuracy   test {result['test_accuracy']:.2%} of {result['test_count']:,} images{validation}",
-            f"time       {result['train_seconds']:.1f} seconds for {result['epochs']} epoch(s), "
+            f"time       {result['train_seconds']:.1f} seconds for {counted(result['epochs'], 'epoch')}, "
             f"{result['updates']:,} updates",
             f"speed      {result['images_per_second']:,.0f} images/s on {result['device']}, "
             f"{result['precision']}, {result['execution']}",

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..console import counted
 from ..data.sources import SAMPLE_WARNING
 from . import figures
 from .page import Page
@@ -24,14 +25,14 @@ def describe_run(page: Page, run: "Run") -> None:
     low, high = scores.interval
     layers = config.get("model.num_layers")
     net = (
-        f"A net with {layers} hidden layer(s) of {config.get('model.hidden_size')} units"
+        f"A net with {counted(layers, 'hidden layer')} of {config.get('model.hidden_size')} units"
         if layers
         else "A linear model"
     )
     page.text(
         f"{net} classifies {scores.accuracy:.2%} of the {scores.count:,} test images of {scores.dataset} correctly "
         f"(95% interval {low:.1%} to {high:.1%}), "
-        f"after {result['epochs']} epoch(s) in {result['train_seconds']:.1f} seconds.",
+        f"after {counted(result['epochs'], 'epoch')} in {result['train_seconds']:.1f} seconds.",
         "lead",
     )
     if result["dataset"] == "sample":

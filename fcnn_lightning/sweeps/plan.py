@@ -75,6 +75,8 @@ def plan_trials(spec: Mapping[str, Any], beside: Path, folder: Path, card: int) 
             raise InputError("data.val_size is 0, but the winner is chosen on validation")
         job = Job(settings, data, folder, {}, 0, verbose=False)  # checks the hardware and the Trainer's flags
         job.make_model(on="meta")
+        if not job.trainer.limit_val_batches:
+            raise InputError("trainer.limit_val_batches is 0, but the winner is chosen on validation")
         if job.ranks > 1:
             raise InputError("a trial runs on one device. To use several, start the sweep with torchrun.")
         for seed in seeds:

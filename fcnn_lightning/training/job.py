@@ -133,11 +133,11 @@ class Job:
             tf32(on_gpu and (not self.stock_reason or self.hardware.precision != "32-true")),
         ):
             trainer.fit(model, datamodule=self.data, ckpt_path=start)
+            # An interval or max_steps can end training between two validations.
+            if recorder.validated(trainer) is None and len(self.data.rows[1]) and trainer.limit_val_batches:
+                trainer.validate(model, datamodule=self.data, verbose=False)
             seconds = recorder.seconds
             trainer.test(model, datamodule=self.data, verbose=False)
-        validated = [
-            point["val/acc"] for point in recorder.points if "val/acc" in point and point["step"] == trainer.global_step
-        ]
         replayed = isinstance(trainer.strategy, Replay) and trainer.strategy.replayed
         return {
             "format": FORMAT,
@@ -155,7 +155,7 @@ class Job:
             "train_seconds": seconds,
             "images_per_second": recorder.images / sum(recorder.epoch_seconds),
             "peak_memory_bytes": peak_memory(device),
-            "val_accuracy": validated[-1] if validated else None,
+            "val_accuracy": recorder.validated(trainer),
             "test_accuracy": exact_accuracy(trainer, "test"),
             "test_count": int(trainer.callback_metrics["test/count"]),
             "versions": versions(),

@@ -133,8 +133,13 @@ class Recorder(Callback):
                 "val/acc": exact_accuracy(trainer, "val"),
                 "val/loss": float(trainer.callback_metrics["val/loss"]),
             }
-            self.add([make_point(trainer.global_step, trainer.current_epoch, values)])
+            epoch = trainer.current_epoch if trainer.state.fn == "fit" else len(self.epoch_seconds) - 1
+            self.add([make_point(trainer.global_step, epoch, values)])
             self.mark = time.perf_counter()  # epoch_seconds leaves validation out
+
+    def validated(self, trainer: Trainer) -> float | None:
+        """The validation accuracy of the present weights, if they have one."""
+        return next((p["val/acc"] for p in self.points if "val/acc" in p and p["step"] == trainer.global_step), None)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.read_back(trainer, end_of_epoch=True)

@@ -47,6 +47,14 @@ def test_a_unit_that_starts_as_a_wave_answers_to_one_frequency_and_noise_to_many
     assert share_of_the_strongest_frequencies(True).min() > 0.75 > share_of_the_strongest_frequencies(False).max()
 
 
+def test_waves_run_in_all_directions_and_start_with_a_threshold():
+    layer = FCNNClassifier(init_radius=3, init_waves=True).first_layer
+    weight = layer.weight.view(-1, 28, 28)
+    down, across = (weight.diff(dim=dim).square().sum((1, 2)) for dim in (1, 2))
+    assert 0.4 < (down > across).float().mean() < 0.6
+    assert layer.bias.mean().item() == pytest.approx(-0.3, abs=0.01)
+
+
 def test_distance_decay_spares_the_weights_that_a_local_unit_starts_with():
     model = FCNNClassifier(hidden_size=64, init_radius=1.0, distance_decay=0.01)
     local = model.first_layer.weight

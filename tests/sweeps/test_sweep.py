@@ -69,6 +69,7 @@ def test_a_diverged_trial_is_marked_and_a_budget_stops_cleanly():
         ({"grid": {"model.dropout": [0, 2]}}, "model.dropout is 2"),
         ({"grid": {"data.val_size": [10, 9999]}}, "9,999"),
         ({"grid": {"data.val_size": [0]}}, "chosen on validation"),
+        ({"grid": {"trainer.limit_val_batches": [0]}}, "chosen on validation"),
         ({"grid": {"trainer.precision": [32, 64]}}, "precision"),
         ({"grid": {"model.dropout": [0.1, "1e-1"]}}, "twice"),
         ({"grid": {"model.dropout": 0.1}}, "must be a list"),

@@ -11,6 +11,7 @@ from tensorboard.plugins.hparams import metadata
 from torch.overrides import TorchFunctionMode
 
 from fcnn_lightning import FCNNClassifier, InputError, RunFailed, train
+from fcnn_lightning.data.images import hold_out
 
 from ..commands import call, python
 from ..recipes import NOISY, SMALL, curves, flags, snapshot, weights
@@ -92,6 +93,20 @@ def test_flags_that_count_batches_keep_their_meaning(changes, updates, capsys):
     assert f"{next(iter(changes))} works on single batches" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "changes", [{"trainer.val_check_interval": 20}, {"trainer.check_val_every_n_epoch": 3}, {"trainer.max_steps": 70}]
+)
+def test_the_final_weights_are_validated_wherever_training_ends(changes, sample):
+    run = train("cpu", SMALL | changes)
+    rows = hold_out(len(sample.train), 250)[1]
+    hits = run.model(sample.train.images[rows]).argmax(1) == sample.train.labels[rows]
+    assert run.result["val_accuracy"] == int(hits.sum()) / 250
+    last = [row for row in run.metrics if "val/acc" in row][-1]
+    assert (last["step"], last["epoch"]) == (run.result["updates"], 1)
+    (run.path / "result.json").unlink()  # as if killed just before the end
+    assert train("cpu", SMALL | changes).result["val_accuracy"] == int(hits.sum()) / 250
+
+
 def test_a_callback_that_watches_batches_sees_every_one():
     train("cpu", SMALL, callbacks=[counter := CountBatches()])
     assert counter.count == 116
@@ -128,7 +143,7 @@ def test_callbacks_can_come_from_the_command_line():
         "fit", "--config=cpu", *flags(SMALL), "--trainer.max_epochs=9", *stopping, "--trainer.callbacks.min_delta=1"
     )
     assert status == 0
-    assert "2 epoch(s)" in out
+    assert "2 epochs" in out
 
 
 def test_val_size_0_trains_on_every_row():

@@ -133,6 +133,8 @@ def test_ckpt_path_applies_a_change_or_refuses_it():
     assert decayed.norm() < 0.9 * plain.norm()
     with pytest.raises(InputError, match="hidden_size: 32 there, 8 here"):
         train("cpu", onward | {"model.hidden_size": 8})
+    with pytest.raises(InputError, match="init_waves: True there, False here"):
+        train("cpu", onward | {"model.init_waves": False})
     with pytest.raises(InputError, match=r"Raise trainer\.max_epochs"):
         train("cpu", onward | {"model.lr": 0.3, "trainer.max_epochs": 2})
 

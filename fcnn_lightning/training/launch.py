@@ -15,7 +15,7 @@ from ..console import notice
 from ..data.datamodule import FashionMNISTDataModule
 from ..data.images import ImageSet
 from ..data.sources import SAMPLE_WARNING
-from ..errors import Diverged, InputError, Interrupted, RunFailed
+from ..errors import Diverged, FolderBusy, InputError, Interrupted, RunFailed
 from ..runs.curves import EVENTS
 from ..runs.folder import CHECKPOINT, CONFIG, DIVERGED, FORMAT, MANIFEST, METRICS, RESULT, RUN_KEY, read_checkpoint
 from ..runs.lock import locked
@@ -53,8 +53,17 @@ def is_main_process() -> bool:
     return not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
 
 
-def launch(settings: Settings, images: ImageSet | None = None, verbose: bool = True, deadline: float = math.inf) -> Run:
-    """`images` spares reading the data again. At `deadline`, on the monotonic clock, the run is saved and left."""
+def launch(
+    settings: Settings,
+    images: ImageSet | None = None,
+    verbose: bool = True,
+    deadline: float = math.inf,
+    claim: bool = False,
+) -> Run:
+    """`images` spares reading the data again. At `deadline`, on the monotonic clock, the run is saved and left.
+
+    With `claim`, the caller wants to be the one who trains it: a run that is found finished raises FolderBusy.
+    """
     data = FashionMNISTDataModule(**settings.section("data"), seed=settings["seed_everything"])
     if images is not None:
         data.images = images
@@ -66,7 +75,7 @@ def launch(settings: Settings, images: ImageSet | None = None, verbose: bool = T
             notice(
                 f"{folder} is finished. To train afresh, delete it, or choose another --run_dir or --seed_everything."
             )
-        return Run.open(folder)
+        return found_finished(folder, claim)
 
     start, batches_done, news = find_start(settings, folder, identity)
     with quiet_lightning():
@@ -77,7 +86,7 @@ def launch(settings: Settings, images: ImageSet | None = None, verbose: bool = T
             if writes:
                 check_folder(folder, identity, data.images.name)  # another process may have been here meanwhile
                 if (folder / RESULT).exists():
-                    return Run(folder)
+                    return found_finished(folder, claim)
                 prepare_folder(folder, settings, identity, data.images.name)
             if writes and verbose:
                 news += [SAMPLE_WARNING] * (data.source == "sample")  # a stand-in has been announced already
@@ -89,6 +98,12 @@ def launch(settings: Settings, images: ImageSet | None = None, verbose: bool = T
     if job.checkpoints.stop and (folder / RESULT).exists():
         raise Interrupted(f"Interrupted, but {folder} is finished.", job.checkpoints.stop)
     return Run(folder)
+
+
+def found_finished(folder: Path, claim: bool) -> Run:
+    if claim:
+        raise FolderBusy(f"{folder} was finished by another process")
+    return Run.open(folder)
 
 
 def find_start(settings: Settings, folder: Path, identity: Identity) -> tuple[Path | None, int, list[str]]:

@@ -9,6 +9,7 @@ import yaml
 from fcnn_lightning import InputError, Run, run_sweep, train
 from fcnn_lightning.data import datamodule
 from fcnn_lightning.sweeps.plan import check_spec
+from fcnn_lightning.training.launch import launch
 from fcnn_lightning.yaml_files import PRESETS, read_yaml
 
 from ..commands import call, torchrun
@@ -93,6 +94,16 @@ def test_ranks_share_out_the_trials():
     assert (done.stderr.count(": validation"), done.stdout.count("Best on validation")) == (6, 1)
     assert "unfinished" not in done.stdout
     assert torch.equal(weights(trials()[0]), weights(train("cpu", FIXED | {"model.num_layers": 1}).path))
+
+
+def test_a_trial_that_another_rank_has_just_finished_is_not_announced_again(monkeypatch, capsys):
+    def overtaken(*args, **options):
+        launch(*args, **options)
+        return launch(*args, **options)
+
+    monkeypatch.setattr("fcnn_lightning.sweeps.runner.launch", overtaken)
+    assert [row["seeds"] for row in run_sweep(SPEC | {"seeds": [0]}, "out").rows] == [1, 1]
+    assert ": validation" not in capsys.readouterr().err
 
 
 def test_the_shipped_sweep_compares_depths():

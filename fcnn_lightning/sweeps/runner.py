@@ -92,9 +92,7 @@ def work_through(trials: list[Trial], deadline: float) -> bool:
             continue
         try:
             run = launch(trial.settings, trial.images, verbose=False, deadline=deadline, claim=True)
-            outcome = (
-                f"validation {run.result['val_accuracy'] or math.nan:.2%}" if run.finished else "out of time, saved"
-            )
+            outcome = f"validation {run.result['val_accuracy']:.2%}" if run.finished else "out of time, saved"
         except FolderBusy:
             held = True
             continue

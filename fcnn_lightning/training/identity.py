@@ -26,8 +26,8 @@ INCIDENTAL = {
 # A checkpoint's weights, preprocessing and position mean nothing under another value of these.
 STRUCTURAL = {
     *("data", "data.batch_size", "data.val_size", "trainer.accumulate_grad_batches", "trainer.limit_train_batches"),
-    *("model.init_waves", "model.distance_decay"),
-    *(f"model.{name}" for name in ("num_layers", "hidden_size", "pixel_power", "whitening", "init_radius")),
+    *(f"model.{name}" for name in ("num_layers", "hidden_size", "pixel_power", "whitening")),
+    *(f"model.{name}" for name in ("init_radius", "init_waves", "distance_decay")),
 }
 Identity = dict[str, Any]
 

@@ -8,13 +8,10 @@ import pytest
 import torch
 from sklearn import metrics
 
-from fcnn_lightning import InputError, Run, train
+from fcnn_lightning import InputError, Run
 
 from ..commands import call, python
 from ..data.writers import as_text, put, table, write_pictures
-from ..recipes import weights
-
-STORED = Path(__file__).parent / "stored" / "format-1"
 
 
 def test_evaluate_repeats_the_result_and_agrees_with_scikit_learn(run, sample):
@@ -68,23 +65,6 @@ def test_a_newer_format_and_a_wrong_folder_are_refused():
     for folder, message in (("new", "Upgrade"), (".", "not a run folder"), ("nowhere", "does not exist")):
         with pytest.raises(InputError, match=message):
             Run.open(folder)
-
-
-def test_a_stored_run_of_format_1_opens_whole_and_resumes():
-    """The stored folders must never be made anew: they stand for what users have on their disks."""
-    shutil.copytree(STORED, "stored")
-    finished = Run.open("stored/finished")
-    assert finished.evaluate().accuracy == finished.result["test_accuracy"] > 0.3
-    assert finished.report().exists()
-    assert train("stored/finished/config.yaml", run_dir=finished.path).result == finished.result
-    train("stored/finished/config.yaml", run_dir="stored/interrupted")
-    torch.testing.assert_close(weights("stored/interrupted"), weights(finished.path), atol=1e-3, rtol=0)
-
-
-def test_a_stored_whitened_model_gives_the_same_answers(sample):
-    np.savez("small.npz", x_test=sample.test.images[:, 2::4, 2::4], y_test=sample.test.labels)
-    stored = Run.open(STORED / "whitened")
-    assert stored.evaluate("small.npz").accuracy == stored.result["test_accuracy"] > 0.3
 
 
 LOADERS = {

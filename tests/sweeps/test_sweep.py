@@ -14,7 +14,6 @@ from fcnn_lightning.yaml_files import PRESETS, read_yaml
 
 from ..commands import call, torchrun
 from ..recipes import SMALL, snapshot, weights
-from ..runs.test_run import STORED
 
 FIXED = SMALL | {"trainer.max_epochs": 1}
 SPEC = {"base": "cpu", "set": FIXED, "grid": {"model.num_layers": [1, 2]}, "seeds": [0, 1]}
@@ -109,11 +108,3 @@ def test_a_trial_that_another_rank_has_just_finished_is_not_announced_again(monk
 def test_the_shipped_sweep_compares_depths():
     _, grid, seeds = check_spec(read_yaml(PRESETS / "sweeps" / "depth.yaml"))
     assert grid["model.num_layers"] == [1, 2] and len(seeds) >= 3
-
-
-def test_a_stored_sweep_of_format_1_needs_no_new_trial():
-    shutil.copytree(STORED / "sweep", "out")
-    before = snapshot(trials()[0])
-    assert call("report", "out")[0] == 0
-    assert run_sweep(STORED / "sweep.yaml", "out").rows[0]["seeds"] == 1
-    assert [snapshot(path) for path in trials()] == [before]

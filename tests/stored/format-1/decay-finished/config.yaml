@@ -1,0 +1,40 @@
+seed_everything: 0
+run_dir: null
+ckpt_path: null
+checkpoint_seconds: 30.0
+strict: false
+execution: auto
+model:
+  num_layers: 1
+  hidden_size: 8
+  lr: 0.05
+  momentum: 0.9
+  nesterov: true
+  weight_decay: 0.0002
+  schedule: linear
+  warmup: 0.15
+  label_smoothing: 0.1
+  dropout: 0.0
+  pixel_power: 0.5
+  whitening: 1.0
+  init_radius: 1.5
+  init_waves: false
+  distance_decay: 0.05
+  fused: false
+data:
+  source: sample
+  root: null
+  download: true
+  mirrors: null
+  batch_size: 64
+  val_size: auto
+  flip: 0.5
+  shift: 1
+  shift_share: 0.5
+  resident: auto
+  num_workers: auto
+trainer:
+  accelerator: cpu
+  precision: bf16-mixed
+  max_epochs: 2
+  log_every_n_steps: 11

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench
+.PHONY: run test lint bench gpu
 
 run: .venv/installed
 	$(BIN)/python -m fcnn_lightning.fit --config configs/a100.yaml $(ARGS)
@@ -16,6 +16,12 @@ lint: .venv/installed-dev
 
 bench: .venv/installed
 	$(BIN)/python -m fcnn_lightning.bench $(ARGS)
+
+# A failed test must not cut off the table, which names it and sets the status.
+gpu: .venv/installed-dev
+	rm -f bench/gpu-tests.xml
+	-$(BIN)/python -m pytest -m gpu --junitxml bench/gpu-tests.xml $(ARGS)
+	$(BIN)/python -m fcnn_lightning.benchmark.checkup bench/gpu-tests.xml
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

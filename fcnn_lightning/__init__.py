@@ -4,15 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .api import Run, train
     from .benchmark.suite import run_benchmark
     from .data.datamodule import FashionMNISTDataModule
     from .diagnosis.session import diagnose_call
     from .errors import InputError, RunFailed
     from .model.classifier import FCNNClassifier
     from .model.net import FCNN
-    from .runs.run import Run
     from .sweeps.runner import run_sweep
-    from .training.launch import train
 
 # Imported on first use: Lightning takes seconds to import, and predicting does not need it.
 _HOMES = {
@@ -20,12 +19,12 @@ _HOMES = {
     "FCNNClassifier": "model.classifier",
     "FashionMNISTDataModule": "data.datamodule",
     "InputError": "errors",
-    "Run": "runs.run",
+    "Run": "api",
     "RunFailed": "errors",
     "diagnose_call": "diagnosis.session",
     "run_benchmark": "benchmark.suite",
     "run_sweep": "sweeps.runner",
-    "train": "training.launch",
+    "train": "api",
 }
 __all__ = [
     "FCNN",

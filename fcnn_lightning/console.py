@@ -1,28 +1,54 @@
 """The edge of every command: notices, text tables, and errors turned into exit statuses."""
 
+import csv
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import NoReturn
+
+from tabulate import tabulate
 
 from .errors import InputError, RunFailed
 
+_heard: ContextVar[list[str] | None] = ContextVar("heard", default=None)
+
 
 def notice(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    if (heard := _heard.get()) is None:
+        print(text, file=sys.stderr, flush=True)
+    else:
+        heard.append(text)
+
+
+@contextmanager
+def hushed() -> Iterator[list[str]]:
+    """Collect notices in place of printing them."""
+    token = _heard.set(heard := list[str]())
+    try:
+        yield heard
+    finally:
+        _heard.reset(token)
 
 
 def is_watched() -> bool:
     """Whether a progress bar would be seen: on a terminal or in a notebook."""
-    return sys.stderr.isatty() or "ipykernel" in sys.modules
+    return _heard.get() is None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
 
 
 def text_table(rows: Sequence[Sequence[object]], left: int = 1) -> str:
     """Align the first `left` columns to the left and the others to the right."""
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    lines = ([c.ljust(w) if n < left else c.rjust(w) for n, (c, w) in enumerate(zip(row, widths))] for row in cells)
-    return "\n".join("  ".join(line).rstrip() for line in lines)
+    align = ["left" if n < left else "right" for n in range(len(rows[0]))]
+    return tabulate([list(map(str, row)) for row in rows], tablefmt="plain", colalign=align, disable_numparse=True)
+
+
+def csv_text(rows: Iterable[Iterable[object]]) -> str:
+    """Rows that end in a bare newline. The writer is told of CRLF so that it quotes a cell with either character."""
+    lines: list[str] = []
+    csv.writer(SimpleNamespace(write=lines.append), lineterminator="\r\n").writerows(rows)
+    return "".join(line[:-2] + "\n" for line in lines)
 
 
 def spreadsheet_text(text: str) -> str:
@@ -46,5 +72,5 @@ def run_command(main: Callable[[], int | None]) -> NoReturn:
     sys.exit(status)
 
 
-def counted(number: object, noun: str) -> str:
-    return f"{number} {noun}" + "s" * (number != 1)
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + "s" * (number != 1)

@@ -3,8 +3,8 @@
 import argparse
 import json
 
+from .api import Run
 from .console import run_command
-from .runs.run import Run
 
 
 def main() -> None:

@@ -2,8 +2,8 @@
 
 import argparse
 
+from .api import Run
 from .console import run_command
-from .runs.run import Run
 
 
 def main() -> None:

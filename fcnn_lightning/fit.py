@@ -4,13 +4,15 @@ import sys
 
 import torch
 
+from .api import Run
 from .console import run_command
-from .training.config import from_arguments
-from .training.launch import is_main_process, launch
+from .hardware import is_main_process
+from .settings.parsing import from_arguments
+from .training.launch import launch
 
 
 def main() -> None:
-    run = launch(from_arguments(sys.argv[1:]))
+    run = Run(launch(from_arguments(sys.argv[1:])))
     if is_main_process():
         print(run.summary())
     if torch.distributed.is_initialized():

@@ -6,12 +6,10 @@ import json
 import sys
 from collections.abc import Iterable
 
+from .api import Run
 from .console import notice, run_command, spreadsheet_text
 from .errors import InputError
-from .runs.folder import CHECKPOINT
 from .runs.prediction import Prediction, predictions
-from .runs.run import Run
-from .runs.trained import Trained
 
 COLUMNS = ("input", "label", "class", "probability")
 
@@ -47,7 +45,7 @@ def main() -> int:
         notice(f"error: {error}")
         status = 2
 
-    trained = Trained.load(Run.open(args.run).path / CHECKPOINT)
+    trained = Run.open(args.run).trained
     rows = predictions(trained, args.inputs, args.top_k, {"yes": True, "no": False}.get(args.invert), skip)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for file names that are not UTF-8
     (print_json if args.json else print_csv)(rows)

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
+from .api import Run
 from .console import run_command
-from .runs.run import Run
 from .sweeps.results import SWEEP_MANIFEST, Sweep
 
 

@@ -37,16 +37,17 @@ def torchrun(*arguments):
     return python("-m", "torch.distributed.run", *layout, *arguments)
 
 
-def fit_in_own_group(folder, arguments):
+def call_in_own_group(folder, name, arguments, environment):
+    os.environ.update(environment)
     os.setpgrp()
     multiprocessing.set_start_method("fork", force=True)  # or loader workers would outlive a kill
     os.chdir(folder)
     warnings.simplefilter("ignore")
-    sys.exit(call("fit", *arguments)[0])
+    sys.exit(call(name, *arguments)[0])
 
 
-def start_fit(arguments):
-    process = forks.Process(target=fit_in_own_group, args=(os.getcwd(), arguments))
+def start_fit(arguments, environment=(), name="fit"):
+    process = forks.Process(target=call_in_own_group, args=(os.getcwd(), name, arguments, environment))
     process.start()
     return process
 

@@ -28,7 +28,7 @@ def weights(folder):
 
 def curves(run):
     """metrics.csv without the columns that depend on the clock."""
-    return [{k: v for k, v in row.items() if k not in ("time", "speed/images_per_s")} for row in run.metrics]
+    return [{k: v for k, v in row.items() if not k.startswith(("time", "speed", "system"))} for row in run.metrics]
 
 
 def snapshot(folder):

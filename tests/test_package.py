@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import os
 import re
 import shlex
@@ -14,7 +15,18 @@ from .data.writers import png, put
 from .recipes import ROOT, SMALL, flags
 
 COMMANDS = ("fit", "evaluate", "predict", "export", "report", "sweep", "diagnose", "bench")
-LEVELS = {"data": 0, "model": 0, "runs": 1, "training": 2, "examples": 2, "sweeps": 3, "diagnosis": 3, "benchmark": 3}
+FLOORS = [
+    {"errors"},
+    {"hardware", "console", "storage"},
+    {"data", "model"},
+    {"settings", "examples"},
+    {"runs", "diagnosis"},
+    {"reports"},
+    {"training"},
+    {"api"},
+    {"sweeps", "benchmark"},
+    {"__init__", "__main__", *COMMANDS},
+]
 
 
 def test_a_built_wheel_trains_a_preset_from_any_folder():
@@ -25,7 +37,10 @@ def test_a_built_wheel_trains_a_preset_from_any_folder():
             wheel.namelist()
         )
     environment = os.environ | {"PYTHONPATH": str(Path("site").absolute())}
-    assert "/site/" in python("-c", "from fcnn_lightning.yaml_files import *; print(PRESETS)", env=environment).stdout
+    assert (
+        "/site/"
+        in python("-c", "from fcnn_lightning.settings.yaml_files import *; print(PRESETS)", env=environment).stdout
+    )
     done = python("-m", "fcnn_lightning.fit", "--config", "a100", *flags(SMALL), env=environment)
     assert done.returncode == 0 and "runs/a100-" in done.stdout
 
@@ -42,12 +57,26 @@ def test_public_names_resolve_and_hide_no_command():
     assert not set(fcnn_lightning.__all__) & set(COMMANDS)
 
 
-@pytest.mark.parametrize("package", LEVELS)
-def test_imports_point_down(package):
-    for path in (ROOT / "fcnn_lightning" / package).rglob("*.py"):
+def imports():
+    """For each module, those of the package that it imports anywhere, as tuples of names."""
+    package = ROOT / "fcnn_lightning"
+    files = {path.relative_to(package).with_suffix("").parts: path for path in package.rglob("*.py")}
+    found = {module: set() for module in files}
+    for module, path in files.items():
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level > 1 and (target := node.module.split(".")[0]) in LEVELS:
-                assert LEVELS[target] < LEVELS[package], path
+            if isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("fcnn_lightning")):
+                named = tuple(node.module.split(".")) if node.module else ()
+                target = module[: -node.level] + named if node.level else named[1:]
+                found[module] |= {target, *((*target, alias.name) for alias in node.names)} & files.keys()
+    return found
+
+
+def test_imports_point_down_and_make_no_circle():
+    floor, graph = {name: n for n, names in enumerate(FLOORS) for name in names}, imports()
+    across = {(module[0], target[0]) for module in graph for target in graph[module] if module[0] != target[0]}
+    assert {("training", "runs"), ("fit", "api"), ("examples", "data"), ("api", "reports")} <= across
+    assert [(upper, lower) for upper, lower in across if floor[upper] <= floor[lower]] == []
+    graphlib.TopologicalSorter(graph).prepare()  # raises on a circle
 
 
 def test_the_readmes_commands_work(sample):

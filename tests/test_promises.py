@@ -13,8 +13,8 @@ import torch
 
 import fcnn_lightning
 from fcnn_lightning import Run, run_sweep, train
-from fcnn_lightning.training.config import from_python
-from fcnn_lightning.training.identity import identity_of, short_hash
+from fcnn_lightning.settings.identity import identity_of, short_hash
+from fcnn_lightning.settings.parsing import from_python
 
 from .commands import call
 from .recipes import snapshot, weights

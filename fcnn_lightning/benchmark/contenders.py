@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from ..api import Run
 from ..data.images import ImageSet
 from ..errors import RunFailed
-from ..training.config import from_python
-from ..training.hardware import has_native_bf16
+from ..hardware import has_native_bf16
+from ..settings.parsing import from_python
 from ..training.launch import launch
 from . import peers
 
@@ -34,7 +35,7 @@ def short_run(images: ImageSet, rows: int, preset: str, overrides: dict[str, Any
     part = replace(images, train=images.train[:rows], test=images.test[:100])
     with tempfile.TemporaryDirectory() as folder:
         settings = from_python(preset, overrides | {"data.val_size": 0, "run_dir": folder, "checkpoint_seconds": 1e6})
-        return launch(settings, part, verbose=False).result
+        return Run(launch(settings, part, verbose=False)).result
 
 
 def contenders(images: ImageSet, rows: int, device: torch.device, epochs: int) -> list[Contender]:

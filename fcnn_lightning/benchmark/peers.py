@@ -16,15 +16,16 @@ from typing import Any
 import numpy as np
 import torch
 from lightning import LightningModule, Trainer
+from PIL import Image
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
+from torchvision.transforms import Compose, Normalize, ToTensor
 
 from ..data.images import Split
 from ..errors import RunFailed
-from ..examples.slow_script import Pictures
+from ..hardware import synchronize, tf32
 from ..training.cuda_graph import CudaGraph
-from ..training.hardware import synchronize, tf32
 from ..training.progress import quiet_lightning
 
 BATCH, LR, MOMENTUM, WORKERS = 128, 0.01, 0.9, 4
@@ -43,6 +44,19 @@ def last_epoch_seconds(epoch: Callable[[], object], device: torch.device, epochs
 def make_net() -> nn.Module:
     layers = [layer for sizes in pairwise(SIZES) for layer in (nn.Linear(*sizes), nn.ReLU(inplace=True))]
     return nn.Sequential(nn.Flatten(), *layers[:-1])
+
+
+class Pictures(Dataset):
+    """What torchvision's FashionMNIST does for each image."""
+
+    def __init__(self, split: Split) -> None:
+        self.split, self.transform = split, Compose([ToTensor(), Normalize(0.5, 0.5)])
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    def __getitem__(self, row: int) -> tuple[torch.Tensor, int]:
+        return self.transform(Image.fromarray(self.split.images[row].numpy())), int(self.split.labels[row])
 
 
 def usual_loader(split: Split, device: torch.device) -> DataLoader:
@@ -77,7 +91,7 @@ def resident_loop(split: Split, device: torch.device, epochs: int) -> float:
     def batches() -> Iterable[Any]:
         return ((images[rows], labels[rows]) for rows in torch.randperm(len(labels), device=device).split(BATCH))
 
-    with tf32(device.type == "cuda"):
+    with tf32(device):
         return torch_loop(batches, device, epochs, fused=True)
 
 
@@ -138,7 +152,7 @@ def matrix_products(split: Split, device: torch.device, epochs: int) -> float:
     def update() -> Any:
         return [torch.mm(a, b, out=result) for (a, b), result in zip(products, results)]
 
-    with tf32(device.type == "cuda"):
+    with tf32(device):
         step: Callable[[], object] = update
         if device.type == "cuda":  # or launching the products would take longer than computing them
             (graph := CudaGraph(device)).warm_up(update)

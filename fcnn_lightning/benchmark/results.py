@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.ticker import NullFormatter
 
 from ..console import text_table
-from ..runs.figures import BLUE, GREY, Picture, tidy
+from ..reports.figures import BLUE, GREY, Picture, tidy
 from ..storage import write_atomically, write_json
 from .contenders import OURS
 

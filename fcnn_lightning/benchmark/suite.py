@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
+from ..api import Run
 from ..console import notice
 from ..data.images import ImageSet
 from ..data.sources import load_source
 from ..errors import InputError, RunFailed, check_range
-from ..runs.run import Run
+from ..hardware import device_name, has_native_bf16, versions
 from ..storage import write_json, writing
-from ..training.hardware import device_name, has_native_bf16, versions
 from . import peers
 from .contenders import Contender, contenders, short_run
 from .results import Benchmark

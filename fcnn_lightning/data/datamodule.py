@@ -1,23 +1,30 @@
 """The LightningDataModule: batches of raw uint8 images (n, height, width) and their labels."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from lightning import LightningDataModule
 
 from ..errors import InputError, check_range
+from ..hardware import total_memory
 from .framing import Framing
-from .images import ImageSet, hold_out
+from .images import ImageSet, Split, hold_out
 from .loader import make_loader, usable_cores
-from .resident import ResidentBatches
+from .resident import Picks, ResidentBatches
 from .sources import load_source
 from .steps import Augmentation, EvaluationSteps, TrainingSteps
 
 EVALUATION_BATCH = 2500
+
+
+class RowNumbers(NamedTuple):
+    train: np.ndarray
+    val: np.ndarray
 
 
 class FashionMNISTDataModule(LightningDataModule):
@@ -68,44 +75,62 @@ class FashionMNISTDataModule(LightningDataModule):
         self.batch_size, self.val_size, self.resident, self.num_workers = batch_size, val_size, resident, num_workers
         self.augmentation = Augmentation(flip, shift, shift_share)
         self.seed = seed
-        self.batches_per_step = 1  # the fast path asks for several batches at once
+        self.edges: Sequence[int] | None = None  # set by the fast path, which takes the batches between two at once
+        self._placed: dict[tuple[torch.device, bool], Split] = {}
 
     @cached_property
     def images(self) -> ImageSet:
         return load_source(self.source, self.root, self.download, self.mirrors)
 
     @cached_property
-    def rows(self) -> tuple[np.ndarray, np.ndarray]:
-        """The numbers of the training and the validation rows."""
+    def rows(self) -> RowNumbers:
         count, side = len(self.images.train), min(self.images.image_shape)
         held = min(5000, count // 12) if self.val_size == "auto" else self.val_size
         if held >= count:
             raise InputError(f"data.val_size is {held:,}, but {self.images.name} has only {count:,} training images")
         check_range("data.shift", self.augmentation.shift, 0, side, below=True)
-        return hold_out(count, held)
+        return RowNumbers(*hold_out(count, held))
 
     def training_images(self, limit: int) -> torch.Tensor:
         """A fixed random choice of training rows, to fit preprocessing on."""
-        return self.images.train.images[self.rows[0][:limit]]
+        return self.images.train.images[self.rows.train[:limit]]
+
+    def on(self, device: torch.device, test: bool = False) -> Split:
+        """The training images, with the validation rows, or the test images, copied to a device once."""
+        if (device, test) not in self._placed:
+            split = self.images.test if test else self.images.train
+            with torch.inference_mode(False):  # training may use what validation has asked for
+                self._placed[device, test] = Split(split.images.to(device), split.labels.to(device))
+        return self._placed[device, test]
+
+    def release(self) -> None:
+        """Free the copies on a card, even if a Trainer's loops still refer to them."""
+        for (device, _), split in self._placed.items():
+            if device.type != "cpu":
+                split.images.set_()
+                split.labels.set_()
+        self._placed.clear()
 
     def is_resident(self, device: torch.device) -> bool:
         if self.resident != "auto":
             return self.resident
         size = self.images.train.images.nbytes + self.images.test.images.nbytes
-        return device.type != "cuda" or size < torch.cuda.get_device_properties(device).total_memory / 4
+        return device.type != "cuda" or size < total_memory(device) / 4
 
     def workers(self, ranks: int) -> int:
         return max(1, min(8, usable_cores() // ranks - 1)) if self.num_workers == "auto" else self.num_workers
 
     def train_dataloader(self) -> Any:
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
-        size = self.batch_size * self.batches_per_step
         position = self._position if self.trainer else None
-        return self._batches(TrainingSteps(self.rows[0], size, self.augmentation, seed, self._ranks(), position))
+        steps = TrainingSteps(
+            self.rows.train, self.batch_size, self.augmentation, seed, self._ranks(), position, self.edges
+        )
+        return Picks(steps, self._device()) if self.edges else self._batches(steps)
 
     def val_dataloader(self) -> Any:
         return (
-            self._batches(EvaluationSteps(self.rows[1], EVALUATION_BATCH, self._ranks())) if len(self.rows[1]) else []
+            self._batches(EvaluationSteps(self.rows.val, EVALUATION_BATCH, self._ranks())) if len(self.rows.val) else []
         )
 
     def test_dataloader(self) -> Any:
@@ -136,9 +161,12 @@ class FashionMNISTDataModule(LightningDataModule):
     def _ranks(self) -> tuple[int, int]:
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
 
+    def _device(self) -> torch.device:
+        return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+
     def _batches(self, steps: TrainingSteps | EvaluationSteps, test: bool = False) -> Any:
-        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        device = self._device()
         if self.is_resident(device):
-            return ResidentBatches(self.images.on(device)[test], steps, self.augmentation.shift)
+            return ResidentBatches(self.on(device, test), steps, self.augmentation.shift)
         split = self.images.test if test else self.images.train
         return make_loader(split, steps, self.workers(self._ranks()[1]), pin=device.type == "cuda")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image, ImageFilter
 
-from .formats.pictures import border, fit
+from .reading.pictures import border, fit
 
 NOISE = 0.03  # of full contrast: what JPEG and uneven light leave on a plain ground
 

@@ -65,7 +65,7 @@ class ImageSet:
     test: Split
     class_names: tuple[str, ...]
     class_labels: tuple[int, ...]  # each class's number in the source, such as 1 to 26
-    _placed: dict[torch.device, tuple[Split, Split]] = field(default_factory=dict, init=False, repr=False)
+    fitted: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # the last preprocessing fitted to it
 
     @property
     def image_shape(self) -> tuple[int, int]:
@@ -77,13 +77,6 @@ class ImageSet:
         for tensor in (self.train.images, self.train.labels, self.test.images, self.test.labels):
             digest.update(tensor.contiguous().numpy().data)
         return digest.hexdigest()[:16]
-
-    def on(self, device: torch.device) -> tuple[Split, Split]:
-        """The training and test rows on a device. They are copied once, however many runs use them."""
-        if device not in self._placed:
-            train, test = (Split(s.images.to(device), s.labels.to(device)) for s in (self.train, self.test))
-            self._placed[device] = train, test
-        return self._placed[device]
 
 
 def hold_out(count: int, held: int) -> tuple[np.ndarray, np.ndarray]:

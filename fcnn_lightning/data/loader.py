@@ -21,14 +21,13 @@ class StepDataset(Dataset):
         self.split = split
 
     def __getitem__(self, step: Step) -> tuple[Any, ...]:
-        moves = [None] * len(step.rows) if step.moves is None else step.moves.tolist()
-        images = torch.cat([self.transform(row, move) for row, move in zip(step.rows.tolist(), moves)])
+        images = torch.cat([self.transform(*pick) for pick in step.picks.tolist()])
         labels = self.split.labels[step.rows]
         return (images, labels) if step.share is None else (images, labels, step.share)
 
-    def transform(self, row: int, move: list[int] | None) -> torch.Tensor:
+    def transform(self, row: int, *move: int) -> torch.Tensor:
         picture = Image.fromarray(self.split.images[row].numpy())
-        if move is not None:
+        if move:
             flip, down, right = move
             picture = transforms.hflip(picture) if flip else picture
             picture = transforms.crop(picture, down, right, picture.height, picture.width)

@@ -1,19 +1,23 @@
 """From the value of `data.source` to a data set in memory."""
 
+import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from ..console import notice
+from ..console import hushed, notice
 from ..errors import InputError
-from . import catalog
-from .assemble import assemble
-from .cache import default_root, read_public
-from .detect import read_path
 from .images import FASHION_CLASSES, ImageSet
+from .reading import catalog
+from .reading.assemble import assemble
+from .reading.cache import default_root, places, read_public
+from .reading.detect import neighbourhood, read_path
 
 NAMED_SOURCES = (*catalog.NAMES, "sample")
 SAMPLE = Path(__file__).parent / "sample" / "sample.npz"
+TICK = 0.02  # seconds; file times are no finer than the kernel's clock
 SAMPLE_WARNING = (
     "WARNING: this run uses the bundled 4,000-image SAMPLE, not FashionMNIST, so its accuracy is far lower.\n"
     "For the full set: allow the download, or `apt-get install dataset-fashion-mnist`, or pass --data.source PATH."
@@ -49,3 +53,31 @@ def load_source(
         return load_source("sample")
     origin = " and ".join(dict.fromkeys(part.origin for part in parts))
     return replace(assemble(source, parts, wanted.class_names), origin=f"IDX files in {origin}")
+
+
+_last: dict[tuple[object, ...], tuple[ImageSet, list[str]]] = {}
+
+
+def remembered_source(source: str, root: str | None, download: bool, mirrors: Sequence[str] | None) -> ImageSet:
+    """Like `load_source`, but the last set is kept for as long as none of its files changes."""
+    if source in catalog.NAMES:
+        files = list(places(catalog.public_set(source), Path(root).expanduser() if root else default_root()))
+    else:
+        files = neighbourhood(SAMPLE if source == "sample" else Path(source).expanduser().absolute())
+    stamps = [
+        (str(f), s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f in files if f.exists() and (s := f.stat())
+    ]
+    if (key := (source, *stamps)) in _last:
+        images, notices = _last[key]
+    else:
+        _last.clear()
+        if time.time_ns() - max((stamp[-1] for stamp in stamps), default=0) < TICK * 1e9:
+            time.sleep(TICK)  # or a second write could get the time stamp of the first
+        listener: Any = nullcontext([]) if source in catalog.NAMES else hushed()  # a download is shown as it goes
+        with listener as notices:
+            images = load_source(source, root, download, mirrors)
+        if images.name != "sample" or source == "sample":  # in place of a stand-in, the real set is tried again
+            _last[key] = images, notices
+    for text in notices:
+        notice(text)
+    return images

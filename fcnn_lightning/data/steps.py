@@ -4,8 +4,9 @@ The plan is a function of (seed, epoch), so a resumed run needs no stored random
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +14,12 @@ from torch.utils.data import DistributedSampler
 
 
 class Step(NamedTuple):
-    rows: np.ndarray
-    moves: np.ndarray | None = None  # for each row: mirrored or not, then the window's offset down and right
+    picks: np.ndarray  # for each image: its row and, with augmentation, mirrored or not and the offsets down and right
     share: float | None = None  # under DDP, the weight that makes the mean over ranks the mean over the batch
+
+    @property
+    def rows(self) -> np.ndarray:
+        return self.picks[..., 0]
 
 
 @dataclass(frozen=True)
@@ -24,18 +28,19 @@ class Augmentation:
     shift: int = 0
     shift_share: float = 0.0
 
-    def draw(self, count: int, random: np.random.RandomState) -> np.ndarray | None:
+    def draw(self, count: int, random: np.random.RandomState) -> list[np.ndarray]:
         if not (self.flip or self.shift):
-            return None
+            return []
         flips = random.random_sample((count, 1)) < self.flip
         shifted = random.random_sample((count, 1)) < self.shift_share
-        return np.hstack([flips, shifted * random.randint(-self.shift, self.shift + 1, (count, 2))])
+        return [flips, shifted * random.randint(-self.shift, self.shift + 1, (count, 2))]
 
 
 class TrainingSteps(DistributedSampler):
-    """Shuffled steps of `size` rows, shared out over the ranks, from wherever `position` says training stands.
+    """Shuffled steps, shared out over the ranks, from wherever `position` says training stands.
 
-    Being a DistributedSampler tells Lightning not to shard it again.
+    A step is a batch of `size` rows, or the batches between two of `edges`. Being a DistributedSampler tells Lightning
+    not to shard it again.
     """
 
     def __init__(
@@ -46,24 +51,24 @@ class TrainingSteps(DistributedSampler):
         seed: int,
         ranks: tuple[int, int],
         position: Callable[[int], tuple[int, int]] | None,
+        edges: Sequence[int] | None = None,
     ) -> None:
         super().__init__(range(len(rows)), rank=ranks[0], num_replicas=ranks[1], seed=seed)  # type: ignore[arg-type]
         self.rows, self.size, self.augmentation, self.position = rows, size, augmentation, position
+        self.edges = edges or range(math.ceil(len(rows) / size) + 1)
 
     def __len__(self) -> int:
-        return math.ceil(len(self.rows) / self.size)
+        return len(self.edges) - 1
 
     def __iter__(self) -> Iterator[Step]:
         epoch, done = self.position(len(self)) if self.position else (self.epoch, 0)
         random = np.random.RandomState([self.seed, epoch])
-        order = random.permutation(self.rows)
-        moves = self.augmentation.draw(len(order), random)
-        for start in range(done * self.size, len(order), self.size):
-            batch = np.arange(start, min(start + self.size, len(order)))
-            mine = batch[self.rank :: self.num_replicas]
-            share = len(mine) * self.num_replicas / len(batch) if self.num_replicas > 1 else None
-            mine = mine if len(mine) else batch[:1]  # every rank must step; this row's weight is 0
-            yield Step(order[mine], None if moves is None else moves[mine], share)
+        picks = np.hstack([random.permutation(self.rows)[:, None], *self.augmentation.draw(len(self.rows), random)])
+        for start, stop in pairwise(self.edges[done:]):
+            step = picks[start * self.size : stop * self.size]
+            mine = step[self.rank :: self.num_replicas]
+            share = len(mine) * self.num_replicas / len(step) if self.num_replicas > 1 else None
+            yield Step(mine if len(mine) else step[:1], share)  # every rank must step; that row's weight is 0
 
 
 class EvaluationSteps(DistributedSampler):
@@ -72,7 +77,7 @@ class EvaluationSteps(DistributedSampler):
     def __init__(self, rows: np.ndarray, size: int, ranks: tuple[int, int]) -> None:
         super().__init__(range(len(rows)), rank=ranks[0], num_replicas=ranks[1], shuffle=False)  # type: ignore[arg-type]
         mine = rows[self.rank :: self.num_replicas]
-        self.steps = [Step(mine[start : start + size]) for start in range(0, len(mine), size)]
+        self.steps = [Step(mine[start : start + size, None]) for start in range(0, len(mine), size)]
 
     def __len__(self) -> int:
         return len(self.steps)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..data.loader import usable_cores
-from ..training.hardware import synchronize
+from ..hardware import synchronize
 from .alarm import alarm
 from .findings import DATA_MINOR
 from .measurements import Measurements

@@ -10,7 +10,7 @@ import torch
 
 from ..console import notice
 from ..errors import check_range
-from ..training.hardware import has_native_bf16, peak_memory, uses_tf32
+from ..hardware import has_native_bf16, peak_memory, total_memory, uses_tf32
 from .alarm import alarm
 from .answer import Diagnosis
 from .lines import failing_line
@@ -66,10 +66,9 @@ def diagnose_call(
 def describe_device(seen: Observer, m: Measurements) -> None:
     m.device, m.input_device = str(seen.device), str(seen.input_device)
     m.memory_used = peak_memory(seen.device)
-    m.memory_total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    m.memory_total = total_memory(seen.device)
     m.gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     if seen.device.type == "cuda":
-        m.memory_total = torch.cuda.get_device_properties(seen.device).total_memory
         m.tensor_cores = m.native_bf16 = has_native_bf16(seen.device)
         m.tf32 = uses_tf32()
     elif os.path.exists("/proc/cpuinfo"):

@@ -1,1 +1,1 @@
-"""Scripts to try the diagnosis on."""
+"""Scripts to read and to try: the quick recipe in one file, and a slow script to diagnose."""

@@ -1,6 +1,7 @@
 """The LightningModule. It knows nothing of the fast path, and works under any Trainer."""
 
 import math
+from copy import deepcopy
 from typing import Any, Literal, cast
 
 import torch
@@ -9,10 +10,9 @@ from torch.nn import functional as F
 from torchmetrics import MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 
-from ..errors import InputError, check_range
-from .locality import Locality
-from .net import FCNN
-from .preprocess import FIT_ROWS, Preprocess
+from ..errors import InputError
+from .assembly import check_settings, make_preprocess, start_net
+from .preprocess import FIT_ROWS
 
 
 class FCNNClassifier(LightningModule):
@@ -63,24 +63,15 @@ class FCNNClassifier(LightningModule):
         """
         super().__init__()
         self.save_hyperparameters()
-        for name in ("num_layers", "lr", "weight_decay", "whitening", "init_radius", "distance_decay"):
-            check_range(f"model.{name}", self.hparams[name], 0, 1000)
-        for name in ("momentum", "warmup", "label_smoothing", "dropout"):
-            check_range(f"model.{name}", self.hparams[name], 0, 1, below=True)
-        check_range("model.hidden_size", hidden_size, 1)
-        check_range("model.pixel_power", pixel_power, 0.01, 4)
-        if schedule not in ("constant", "linear"):
-            raise InputError(f"model.schedule is {schedule!r}; it must be constant or linear")
+        check_settings(self.hparams)
         self.total_updates = math.inf
+        self.logs_batches = True  # `fit` has a recorder of its own, which does not make the device wait
         self.build()
 
     def build(self) -> None:
         h = self.hparams
-        pixels = math.prod(h.image_shape)
-        self.preprocess = Preprocess(pixels, h.pixel_power, h.whitening)
-        self.net = FCNN(h.num_layers, h.hidden_size, h.dropout, pixels, h.num_classes)
-        if h.num_layers and (h.init_radius or h.distance_decay):
-            self.locality = Locality(self.first_layer, h.image_shape, h.init_radius, h.init_waves, h.distance_decay)
+        self.preprocess = make_preprocess(h)
+        self.net, self.locality = start_net(h)
         self.accuracy = MulticlassAccuracy(h.num_classes, average="micro", validate_args=False)
         self.mean_loss = MeanMetric(nan_strategy="disable")
 
@@ -97,21 +88,32 @@ class FCNNClassifier(LightningModule):
             self.hparams.update(found)
             self.build()
         if self.preprocess.needs_fit:
-            self.preprocess.fit(data.training_images(FIT_ROWS).to(self.trainer.strategy.root_device))
+            # It depends on the images alone, not on the seed, so runs in one process share it.
+            device = self.trainer.strategy.root_device
+            key = self.preprocess.pixel_power, self.preprocess.whitening, len(data.rows.train), device.type
+            if key not in data.images.fitted:
+                self.preprocess.fit(data.training_images(FIT_ROWS).to(device))
+                data.images.fitted.clear()
+                data.images.fitted[key] = deepcopy(self.preprocess.state_dict())
+            self.preprocess.load_state_dict(data.images.fitted[key])
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         with torch.autocast(images.device.type, enabled=False):  # whitening would magnify bf16's rounding
             inputs = self.preprocess(images)
         return self.net(inputs)
 
+    def loss(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        loss = F.cross_entropy(logits, labels, label_smoothing=self.hparams.label_smoothing)
+        if self.locality and self.hparams.distance_decay:
+            loss = loss + self.locality.penalty(self.first_layer.weight)
+        return loss
+
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, torch.Tensor]:
         images, labels, *share = batch
         logits = self(images)
-        loss = F.cross_entropy(logits, labels, label_smoothing=self.hparams.label_smoothing)
-        if self.hparams.num_layers and self.hparams.distance_decay:
-            loss = loss + self.locality.penalty(self.first_layer.weight)
+        loss = self.loss(logits, labels)
         # DDP averages over ranks, so a rank that got fewer rows of the batch must count for less.
-        return {"loss": loss * share[0] if share else loss, "logits": logits.detach()}
+        return {"loss": loss * share[0] if share else loss, "logits": logits.detach(), "labels": labels}
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), **self.sgd_options())
@@ -123,7 +125,7 @@ class FCNNClassifier(LightningModule):
 
     def learning_rate(self, update: int) -> float:
         h = self.hparams
-        progress = (update + 0.5) / self.total_updates
+        progress = min(1.0, (update + 0.5) / self.total_updates)
         if progress < h.warmup:
             return h.lr * progress / h.warmup
         return h.lr * (1 - progress) / (1 - h.warmup) if h.schedule == "linear" else h.lr
@@ -137,13 +139,20 @@ class FCNNClassifier(LightningModule):
         if self.total_updates == math.inf and (self.hparams.warmup or self.hparams.schedule != "constant"):
             raise InputError("a schedule needs to know the end: set trainer.max_epochs or trainer.max_steps")
         self.trainer.optimizers[0].param_groups[0].update(self.sgd_options())  # a resumed optimizer has the old ones
+        self.set_rate()
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+    def set_rate(self) -> None:
         if not self.trainer.lr_scheduler_configs:  # such as the Tuner's, which then has the say
             self.trainer.optimizers[0].param_groups[0]["lr"] = self.learning_rate(self.global_step)
 
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self.set_rate()
+
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self.log("train/loss", outputs["loss"])  # not prog_bar=True, which would read it back every time
+        self.set_rate()  # a LearningRateMonitor looks before on_train_batch_start
+        # Plain cross-entropy, as in validation. Not prog_bar=True, which would read it back every time.
+        loss = F.cross_entropy(outputs["logits"].float(), outputs["labels"]) if "labels" in outputs else outputs["loss"]
+        self.log("train/loss", loss, logger=None if self.logs_batches else False)
 
     def on_validation_epoch_start(self) -> None:
         self.accuracy.reset()

@@ -29,3 +29,9 @@ class FCNN(nn.Module):
         for layer in hidden:
             x = F.dropout(layer(x).relu_(), self.dropout, self.training)
         return head(x)
+
+
+def training_flops(net: nn.Module) -> int:
+    """For one image: each layer's product, its weights' gradient and, but for the first, its input's gradient."""
+    weights = [parameter.numel() for name, parameter in net.named_parameters() if name.endswith("weight")]
+    return 2 * (3 * sum(weights) - weights[0])

@@ -39,7 +39,7 @@ class Preprocess(nn.Module):
         return bool(self.whitening and not self.fitted)
 
     def fit(self, images: torch.Tensor) -> None:
-        x = self.curve(images) * self.scale
+        x = self.curve(images).mul_(self.scale)
         mean = x.mean(0)
         x -= mean
         variances, directions = torch.linalg.eigh((x.T @ x / len(x)).cpu())

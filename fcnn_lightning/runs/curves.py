@@ -1,24 +1,35 @@
 """A run's curves, as metrics.csv and as TensorBoard events."""
 
-import csv
 import io
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.custom_scalar import layout_pb2
+from tensorboard.plugins.custom_scalar import metadata as custom_scalar
 from tensorboard.plugins.hparams import metadata, plugin_data_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboard.util.tensor_util import make_tensor_proto
 
+from ..console import csv_text, spreadsheet_text
 from ..storage import write_atomically, writing
-from .folder import METRICS
+from .folder import EVENTS, METRICS, Point
 
-TAGS = ("train/loss", "train/acc", "lr", "speed/images_per_s", "val/loss", "val/acc", "test/acc")
-COLUMNS = ("step", "epoch", "time", *TAGS)
-EVENTS = "events.out.tfevents"
-Point = dict[str, float]
+NOT_CURVES = ("step", "epoch", "time", "train/images", "val/part")
+COLUMNS = (
+    *("step", "epoch", "time", "train/loss", "train/acc", "lr", "speed/images_per_s", "val/loss", "val/acc"),
+    *("test/acc", "system/memory_mb", "system/gflops", "train/images", "val/part"),
+)
+# TensorBoard opens only the first two groups of the alphabet, so these curves get a second name that comes first.
+IN_VIEW = {
+    "train/acc": "accuracy/train",
+    "val/acc": "accuracy/validation",
+    "train/loss": "loss/train",
+    "val/loss": "loss/validation",
+}
 
 
 class CurveFiles:
@@ -30,29 +41,38 @@ class CurveFiles:
 
     def __init__(self, folder: Path, points: Sequence[Point], settings: Mapping[str, Any]) -> None:
         self.table, self.events = folder / METRICS, folder / f"{EVENTS}.{time.time_ns()}"
+        self.columns, self.written = dict.fromkeys(COLUMNS), len(points)
         outdated = list(folder.glob(f"{EVENTS}.*"))
-        opening = [Event(wall_time=time.time(), file_version="brain.Event:2"), hparams_event(settings)]
-        write_atomically(self.table, ",".join(COLUMNS) + "\n" + as_csv(points))
+        opening = [Event(wall_time=time.time(), file_version="brain.Event:2"), hparams_event(settings), layout_event()]
+        self.write_table(points)
         write_atomically(self.events, as_records([*opening, *map(scalar_event, points)]))
         for path in outdated:
             path.unlink()
 
-    def append(self, points: Sequence[Point]) -> None:
-        for path, content in (
-            (self.table, as_csv(points).encode()),
-            (self.events, as_records(map(scalar_event, points))),
-        ):
-            with writing(path), path.open("ab") as file:
-                file.write(content)
+    def write_table(self, points: Sequence[Point]) -> None:
+        self.columns |= dict.fromkeys(tag for point in points for tag in point)
+        write_atomically(self.table, csv_text([map(spreadsheet_text, self.columns)]) + self.as_rows(points))
+
+    def as_rows(self, points: Sequence[Point]) -> str:
+        return csv_text([point.get(tag) for tag in self.columns] for point in points)
+
+    def update(self, points: Sequence[Point]) -> None:
+        """Add the points that are not written yet."""
+        new, self.written = points[self.written :], len(points)
+        if any(point.keys() - self.columns.keys() for point in new):
+            self.write_table(points)
+        else:
+            append(self.table, self.as_rows(new).encode())
+        append(self.events, as_records(map(scalar_event, new)))
 
 
-def as_csv(points: Sequence[Point]) -> str:
-    text = io.StringIO()
-    csv.DictWriter(text, COLUMNS, lineterminator="\n").writerows(points)
-    return text.getvalue()
+def append(path: Path, content: bytes) -> None:
+    if content:
+        with writing(path), path.open("ab") as file:
+            file.write(content)
 
 
-def as_records(events: Any) -> bytes:
+def as_records(events: Iterable[Event]) -> bytes:
     writer = RecordWriter(content := io.BytesIO())
     for event in events:
         writer.write(event.SerializeToString())
@@ -60,8 +80,22 @@ def as_records(events: Any) -> bytes:
 
 
 def scalar_event(point: Point) -> Event:
-    values = [Summary.Value(tag=tag, simple_value=point[tag]) for tag in TAGS if tag in point]
+    tagged = {tag: value for tag, value in point.items() if tag not in NOT_CURVES}
+    tagged |= {IN_VIEW[tag]: value for tag, value in point.items() if tag in IN_VIEW}
+    values = [Summary.Value(tag=tag, simple_value=value) for tag, value in tagged.items()]
     return Event(wall_time=point["time"], step=int(point["step"]), summary=Summary(value=values))
+
+
+def layout_event() -> Event:
+    """The Custom Scalars tab: training and validation in one chart."""
+    charts = [
+        layout_pb2.Chart(title=title, multiline=layout_pb2.MultilineChartContent(tag=[f"train/{tag}", f"val/{tag}"]))
+        for title, tag in (("loss", "loss"), ("accuracy", "acc"))
+    ]
+    layout = layout_pb2.Layout(category=[layout_pb2.Category(title="training and validation", chart=charts)])
+    tensor, about = make_tensor_proto(layout.SerializeToString()), custom_scalar.create_summary_metadata()
+    value = Summary.Value(tag=custom_scalar.CONFIG_SUMMARY_TAG, metadata=about, tensor=tensor)
+    return Event(wall_time=time.time(), summary=Summary(value=[value]))
 
 
 def hparams_event(settings: Mapping[str, Any]) -> Event:

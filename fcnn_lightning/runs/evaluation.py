@@ -12,9 +12,9 @@ from torch.nn import functional as F
 from torchmetrics.functional import classification as metrics
 
 from ..console import text_table
-from ..data.assemble import check_same_size, join
-from ..data.detect import read_path
 from ..data.images import Split, class_positions
+from ..data.reading.assemble import check_same_size, join
+from ..data.reading.detect import read_path
 from ..data.sources import NAMED_SOURCES, load_source
 from ..errors import InputError
 from .trained import Trained

@@ -1,25 +1,30 @@
 """The files of a run folder, and the version of its format."""
 
 import io
+import json
 import pickle
 import zipfile
+import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..errors import InputError
-from ..storage import read_json, write_atomically
+from ..storage import write_atomically
 
 FORMAT = 1
 MANIFEST = "run.json"
 CONFIG = "config.yaml"
 CHECKPOINT = "last.ckpt"
 METRICS = "metrics.csv"
+EVENTS = "events.out.tfevents"
 RESULT = "result.json"
 DIVERGED = "diverged.txt"
 RUN_KEY = "fcnn_lightning"  # a checkpoint's entry for the format, the settings and the position
 DATA_KEY = "FashionMNISTDataModule"
+Point = dict[str, float]  # a row of metrics.csv
 
 
 def check_format(record: dict[str, Any], path: Path) -> None:
@@ -29,12 +34,16 @@ def check_format(record: dict[str, Any], path: Path) -> None:
         raise InputError(f"{path} has the format {found!r}, and this release reads {FORMAT}. {advice}")
 
 
-def read_record(path: Path, *keys: str) -> dict[str, Any]:
-    record = read_json(path)
-    check_format(record, path)
-    if missing := [key for key in keys if key not in record]:
-        raise InputError(f"{path} is damaged: it lacks {', '.join(missing)}")
-    return record
+def read_record(path: Path, *keys: str) -> dict[str, Any] | None:
+    """A JSON file of ours, or None if it is missing, empty or cut off. A later release's is refused."""
+    try:
+        record = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
+        return None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from error
+    check_format(record if isinstance(record, dict) else {}, path)
+    return record if all(key in record for key in keys) else None
 
 
 def write_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
@@ -43,15 +52,15 @@ def write_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
     write_atomically(path, buffer.getbuffer())
 
 
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    """Load tensors and primitives only, so that nothing that the file names is run."""
+def read_checkpoint(path: Path, tensors: bool = True) -> dict[str, Any]:
+    """Load tensors and primitives only, so that nothing that the file names is run. Without `tensors` it is quick."""
     if not path.is_file():
         raise InputError(f"there is no checkpoint at {path}")
     try:
         with zipfile.ZipFile(path) as archive:
-            if member := archive.testzip():  # torch.load does not check the checksums
+            if member := tensors and archive.testzip():  # torch.load does not check the checksums
                 raise ValueError(f"bad checksum in {member}")
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        checkpoint = torch.load(path, map_location="cpu" if tensors else "meta", weights_only=True)
         record = checkpoint.get(RUN_KEY)
     except Exception as error:  # a damaged file can fail in any way
         reason = "it holds more than tensors and plain values" if isinstance(error, pickle.UnpicklingError) else error
@@ -63,3 +72,11 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} holds weights only, or was not written by fcnn_lightning.fit or train()")
     check_format(record, path)
     return checkpoint
+
+
+def checksum(weights: Mapping[str, torch.Tensor]) -> int:
+    """Ties a result to its checkpoint."""
+    total = 0
+    for tensor in weights.values():
+        total = zlib.crc32(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data, total)
+    return total

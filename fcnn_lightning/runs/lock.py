@@ -2,6 +2,9 @@
 
 The kernel's lock is used where there is one. Besides, the owner writes who it is and a counter into the lock file
 every second: an owner on another machine, or on a file system without locks, is dead once the counter stands still.
+
+filelock's SoftFileLease does not do this job: it can only take over from a dead owner by an atomic exchange of two
+names, and on a file system that lacks one, such as NFS, the folder stays locked for good.
 """
 
 import errno

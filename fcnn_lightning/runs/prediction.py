@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from ..console import notice
-from ..data.detect import form_of, read_path, split_of
-from ..data.files import File, list_files
-from ..data.formats.pictures import decode
+from ..data.reading.detect import form_of, read_path, split_of
+from ..data.reading.files import File, list_files
+from ..data.reading.pictures import decode
 from ..errors import InputError, check_range
 from .trained import BATCH, Trained
 

@@ -1,6 +1,5 @@
 """A trained model, rebuilt from a checkpoint without Lightning, which takes seconds to import."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,8 +8,7 @@ from torch import nn
 
 from ..data.framing import Framing
 from ..errors import InputError
-from ..model.net import FCNN
-from ..model.preprocess import Preprocess
+from ..model.assembly import make_net, make_preprocess
 from .folder import DATA_KEY, read_checkpoint
 
 BATCH = 500
@@ -30,10 +28,8 @@ class Trained:
         checkpoint = read_checkpoint(path)
         try:
             h, data = checkpoint["hyper_parameters"], checkpoint[DATA_KEY]
-            pixels = math.prod(h["image_shape"])
             model = nn.Sequential()
-            model.preprocess = Preprocess(pixels, h["pixel_power"], h["whitening"])
-            model.net = FCNN(h["num_layers"], h["hidden_size"], 0.0, pixels, h["num_classes"])
+            model.preprocess, model.net = make_preprocess(h), make_net(h)
             model.load_state_dict({name: checkpoint["state_dict"][name] for name in model.state_dict()})
             classes = data["class_names"], data["class_labels"]
             model.eval().requires_grad_(False)

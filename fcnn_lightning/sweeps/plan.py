@@ -8,13 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..data.datamodule import FashionMNISTDataModule
+import torch
+
 from ..data.images import ImageSet
 from ..errors import InputError, check_range
-from ..training.config import Settings, from_python
-from ..training.identity import INCIDENTAL, check_folder, identity_of, short_hash
-from ..training.job import Job
-from ..yaml_files import flatten
+from ..model.assembly import make_preprocess
+from ..settings.identity import INCIDENTAL, identity_of, short_hash
+from ..settings.parsing import Settings, from_python
+from ..settings.yaml_files import flatten
+from ..training.home import Home
+from ..training.launch import make_data
+from ..training.plan import make_plan
 
 MAX_TRIALS = 10_000
 RESERVED = ("seed_everything", "run_dir", "ckpt_path")
@@ -67,17 +71,16 @@ def plan_trials(spec: Mapping[str, Any], beside: Path, folder: Path, card: int) 
     for values in itertools.product(*grid.values()):
         settings = from_python(base, fixed | dict(zip(grid, values)))
         point = {key: settings.values.get(key, value) for key, value in zip(grid, values)}
-        data = FashionMNISTDataModule(**settings.section("data"))
-        if data.source not in loaded:
-            loaded[data.source] = data.images
-        data.images = loaded[data.source]
-        if not len(data.rows[1]):
+        data = make_data(settings, loaded.get(settings["data.source"]))
+        loaded[data.source] = data.images
+        if not len(data.rows.val):
             raise InputError("data.val_size is 0, but the winner is chosen on validation")
-        job = Job(settings, data, folder, {}, 0, verbose=False)  # checks the hardware and the Trainer's flags
-        job.make_model(on="meta")
-        if not job.trainer.limit_val_batches:
+        plan = make_plan(settings, data)
+        with torch.device("meta"):
+            make_preprocess(settings.section("model") | {"image_shape": data.images.image_shape})
+        if settings["trainer.limit_val_batches"] == 0:
             raise InputError("trainer.limit_val_batches is 0, but the winner is chosen on validation")
-        if job.ranks > 1:
+        if plan.hardware.ranks > 1:
             raise InputError("a trial runs on one device. To use several, start the sweep with torchrun.")
         for seed in seeds:
             seeded = replace(settings, values=settings.values | {"seed_everything": seed})
@@ -86,12 +89,14 @@ def plan_trials(spec: Mapping[str, Any], beside: Path, folder: Path, card: int) 
             if key in trials:
                 raise InputError(f"the grid has the same setting twice: {json.dumps(point)}")
             path = next(folder.glob(f"*-{key}"), folder / f"{slug(point)}seed={seed}-{key}")
-            check_folder(path, identity, data.images.name)
+            Home(path, seeded, identity, data.images.name).state()
             placed = {"run_dir": str(path)} | (
-                {"trainer.devices": [card]} if card and job.hardware.device.type == "cuda" else {}
+                {"trainer.devices": [card % torch.cuda.device_count()]}
+                if card and plan.hardware.device.type == "cuda"
+                else {}
             )
             trials[key] = Trial(
-                point, seed, replace(seeded, values=seeded.values | placed), data.images, path, job.hardware.fallback
+                point, seed, replace(seeded, values=seeded.values | placed), data.images, path, plan.hardware.fallback
             )
     return sorted(trials.values(), key=lambda trial: seeds.index(trial.seed))
 

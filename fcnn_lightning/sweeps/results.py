@@ -9,16 +9,16 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from ..api import Run
 from ..console import spreadsheet_text, text_table
 from ..data.sources import SAMPLE_WARNING
 from ..errors import InputError
-from ..runs import figures
+from ..reports import figures
+from ..reports.page import Page
+from ..reports.run_page import describe_run
+from ..reports.statistics import Setting, margin, ranking, verdict
 from ..runs.folder import DIVERGED, read_record
-from ..runs.page import Page
-from ..runs.run import Run
-from ..runs.run_page import describe_run
 from ..storage import write_atomically
-from .statistics import Setting, margin, ranking, verdict
 
 SWEEP_MANIFEST = "sweep.json"
 METHOD = (
@@ -32,7 +32,7 @@ class Sweep:
         self.path = path
         grouped: dict[str, Setting] = {}
         self._warnings: set[str] = set()
-        for trial in read_record(path / SWEEP_MANIFEST, "trials")["trials"]:
+        for trial in (read_record(path / SWEEP_MANIFEST, "trials") or {})["trials"]:
             setting = grouped.setdefault(json.dumps(trial["setting"]), Setting(trial["setting"]))
             run = Run(path / Path(trial["folder"]).name)
             if run.finished and (result := run.result)["val_accuracy"] is not None:

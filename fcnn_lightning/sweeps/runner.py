@@ -9,14 +9,15 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from ..api import Run
 from ..console import notice
 from ..data.sources import SAMPLE_WARNING
 from ..errors import Diverged, FolderBusy, InputError, check_range
 from ..runs.folder import DIVERGED, FORMAT, MANIFEST, RESULT, read_record
+from ..settings.yaml_files import PRESETS, find_config, read_yaml
 from ..storage import write_json
 from ..training.launch import launch
 from ..training.progress import quiet_lightning
-from ..yaml_files import PRESETS, find_config, read_yaml
 from .plan import Trial, plan_trials
 from .results import SWEEP_MANIFEST, Sweep
 
@@ -91,7 +92,7 @@ def work_through(trials: list[Trial], deadline: float) -> bool:
         if is_over(trial):
             continue
         try:
-            run = launch(trial.settings, trial.images, verbose=False, deadline=deadline, claim=True)
+            run = Run(launch(trial.settings, trial.images, verbose=False, deadline=deadline, claim=True))
             outcome = f"validation {run.result['val_accuracy']:.2%}" if run.finished else "out of time, saved"
         except FolderBusy:
             held = True

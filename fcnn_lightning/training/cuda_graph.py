@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-Outputs = tuple[torch.Tensor, torch.Tensor]
+Outputs = tuple[torch.Tensor, ...]
 
 
 class Graph(Protocol):

@@ -1,4 +1,4 @@
-"""What is shown while training: a bar where someone watches, and one line an epoch."""
+"""What is shown while training: an opening block, a bar where someone watches, and one line an epoch."""
 
 import logging
 import math
@@ -12,7 +12,9 @@ from lightning import Callback, LightningModule, Trainer
 from tqdm import tqdm
 
 from ..console import is_watched
-from ..runs.curves import Point
+from ..data.datamodule import FashionMNISTDataModule
+from ..hardware import device_name
+from .plan import Plan
 from .recorder import Recorder
 
 # Advice that does not apply here: our batches resume, our metrics are synchronised, workers and device are chosen.
@@ -26,6 +28,8 @@ MOOT_WARNINGS = (
     "This DataLoader will create",
     ".*LeafSpec",
     "Total length of `list` across ranks is zero",  # no validation rows
+    "The number of training batches .* is smaller than the logging interval",
+    "The AccumulateGrad node's stream does not match",  # DDP makes them on a side stream of Lightning's
     "`broadcast_buffers` is deprecated",  # older torch lacks its successor
 )
 
@@ -36,36 +40,51 @@ class Progress(Callback):
     def __init__(self, recorder: Recorder, with_bar: bool) -> None:
         self.recorder, self.with_bar = recorder, with_bar
         self.bar = tqdm(disable=True)
-        self.latest: Point = {}
-        recorder.on_points = self.show
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.with_bar and is_watched() and trainer.is_global_zero:
-            self.bar = tqdm(initial=trainer.global_step, unit=" updates", leave=False, dynamic_ncols=True)
+        if self.with_bar and is_watched() and trainer.is_global_zero and not trainer.progress_bar_callback:
+            total = updates if (updates := self.recorder.timetable.updates) < math.inf else None
+            self.bar = tqdm(initial=trainer.global_step, total=total, unit=" updates", leave=False, dynamic_ncols=True)
 
-    def show(self, points: list[Point]) -> None:
-        for point in points:
-            self.latest |= point
-        if "train/loss" in self.latest:
-            self.bar.set_postfix_str(f"loss {self.latest['train/loss']:.3f}", refresh=False)
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, *args: Any) -> None:
-        self.bar.total = pl_module.total_updates if pl_module.total_updates < math.inf else None
-        self.bar.update(trainer.global_step - self.bar.n)
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        if not self.bar.disable:
+            if latest := next((p for p in reversed(self.recorder.logbook.points) if "train/loss" in p), None):
+                self.bar.set_postfix_str(f"loss {latest['train/loss']:.3f}", refresh=False)
+            self.bar.update(trainer.global_step - self.bar.n)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
-            total = f"/{trainer.max_epochs}" if trainer.max_epochs != -1 else ""
-            line = f"epoch {trainer.current_epoch + 1}{total}  loss {self.latest.get('train/loss', math.nan):.3f}"
-            if "val/acc" in self.latest:
-                line += f"  validation {self.latest.pop('val/acc'):.2%}"
-            tqdm.write(f"{line}  {self.recorder.epoch_seconds[-1]:.2f} s", file=sys.stderr)
+            logbook, total = self.recorder.logbook, f"/{trainer.max_epochs}" if trainer.max_epochs != -1 else ""
+            line = f"epoch {trainer.current_epoch + 1}{total}  loss {logbook.epoch_loss(trainer.current_epoch):.3f}"
+            if (accuracy := logbook.validated(trainer.global_step)) is not None:
+                line += f"  validation {accuracy:.2%}"
+            tqdm.write(f"{line}  {self.recorder.meter.totals.epoch_seconds[-1]:.2f} s", file=sys.stderr)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.bar.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.bar.close()
+
+
+def opening(plan: Plan, data: FashionMNISTDataModule) -> list[str]:
+    hardware, images, rows = plan.hardware, data.images, data.rows
+    if plan.stock_reason:
+        path = f"stock Lightning, one update a step ({plan.stock_reason})"
+    else:
+        path = f"fast: up to {plan.timetable.chunk} fused updates a step, "
+        path += "replayed as a CUDA graph" if plan.with_graph else "run eagerly"
+    loader = f"DataLoader, {data.workers(hardware.ranks)} worker(s)"
+    return [
+        f"device     {hardware.device} ({device_name(hardware.device)})"
+        + f" x {hardware.ranks}" * (hardware.ranks > 1),
+        f"precision  {hardware.precision}",
+        f"data       {images.name}: {len(rows.train):,} training, {len(rows.val):,} validation and "
+        f"{len(images.test):,} test images, {len(images.class_names)} classes",
+        f"files      {images.origin}",
+        f"batches    {'resident on the device' if data.is_resident(hardware.device) else loader}",
+        f"path       {path}",
+    ]
 
 
 @contextmanager

@@ -1,127 +1,143 @@
-"""Collecting the curves and the timings without making the device wait."""
+"""Collecting the curves without making the device wait."""
 
 import math
 import time
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from lightning import Callback, LightningModule, Trainer
+from torch.nn import functional as F
 
 from ..errors import Diverged
-from ..runs.curves import CurveFiles, Point
+from ..runs.folder import Point
+from .logbook import FolderLogger, Logbook
+from .meter import Meter
+from .replay import Replay
+from .timetable import Timetable
 
 READ_SECONDS = 0.5
-POINTS_PER_EPOCH = 25
 
 
 class Waiting(NamedTuple):
     """What one Lightning step has left on the device."""
 
-    losses: torch.Tensor  # one for each batch
-    hits: torch.Tensor  # one for each image
-    first: int  # the number of its first batch in the epoch
-    step: int  # updates so far
-    share: float = 1.0  # this rank's weight
+    logits: torch.Tensor
+    labels: torch.Tensor
+    batches: range
+    update: int  # the count after its last batch
+    share: float  # this rank's weight
 
 
 class Recorder(Callback):
-    """Losses wait on the device, and are read back together about twice a second."""
+    """Logits wait on the device, and are scored and read back together, about twice a second."""
 
-    def __init__(self, folder: Path, shown: Mapping[str, Any], every: int | None, started: float) -> None:
-        self.folder, self.shown, self.every = folder, shown, every
-        self.started = self.mark = started
+    def __init__(self, timetable: Timetable, logbook: Logbook, meter: Meter) -> None:
+        self.timetable, self.logbook, self.meter = timetable, logbook, meter
         self.waiting: list[Waiting] = []
-        self.speed = 0.0
-        self.files: CurveFiles | None = None
-        self.on_points: Callable[[list[Point]], None] = lambda points: None
-        # What a checkpoint keeps:
-        self.points: list[Point] = []
-        self.window: list[list[float]] = []  # loss, accuracy and image count of each batch since the last point
-        self.epoch_seconds: list[float] = []
-        self.epoch_so_far = 0.0
-        self.images = 0
-
-    @property
-    def seconds(self) -> float:
-        return time.perf_counter() - self.started
+        self.written = 0.0
+        self.settling = False
 
     def state_dict(self) -> dict[str, Any]:
-        kept = {name: getattr(self, name) for name in ("points", "window", "epoch_seconds", "epoch_so_far", "images")}
-        return kept | {"seconds": self.seconds}
+        return self.logbook.state_dict() | self.meter.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.started -= state_dict["seconds"]
-        for name in ("points", "window", "epoch_seconds", "epoch_so_far", "images"):
-            setattr(self, name, state_dict[name])
+        self.logbook.load_state_dict(state_dict)
+        self.meter.load_state_dict(state_dict)
 
-    def open_files(self, trainer: Trainer) -> None:
-        if trainer.is_global_zero and not self.files:
-            self.files = CurveFiles(self.folder, self.points, self.shown)
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+        self.trainer, pl_module.logs_batches = trainer, False
 
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        self.batch_size = trainer.datamodule.batch_size
-        self.rows = len(trainer.datamodule.rows[0])
-        self.every = self.every or max(1, math.ceil(self.rows / self.batch_size) // POINTS_PER_EPOCH)
-        self.open_files(trainer)
-        self.mark = time.perf_counter()
+        if trainer.is_global_zero:
+            self.logbook.open()
+        self.settling = pl_module.device.type == "cuda" or is_capturing(trainer)
+        self.part: tuple[torch.Tensor, torch.Tensor] | None = None
+        self.meter.begin()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        losses = outputs.get("losses")
-        if losses is None:
-            losses = outputs["loss"].reshape(1) * trainer.accumulate_grad_batches
-        hits = outputs["logits"].argmax(1) == batch[1]
-        first = batch_idx * trainer.datamodule.batches_per_step
-        self.waiting.append(Waiting(losses, hits, first, trainer.global_step, *batch[2:]))
+        batches, share = self.timetable.batches_of(batch_idx), batch[2] if trainer.world_size > 1 else 1.0
+        self.waiting.append(Waiting(outputs["logits"], outputs["labels"], batches, trainer.global_step, share))
         # Ranks must read together, so under DDP they go by the count of batches, not by their clocks.
-        if len(self.waiting) >= 32 if trainer.world_size > 1 else time.perf_counter() - self.mark > READ_SECONDS:
+        is_due = len(self.waiting) >= 32 if trainer.world_size > 1 else self.since(self.meter.mark) > READ_SECONDS
+        if is_due or self.settling:
             self.read_back(trainer)
+            self.settling = is_capturing(trainer)
+        if batches.stop in self.timetable.val_points and trainer.global_step < self.timetable.updates:
+            with self.aside(trainer):
+                self.validate_part(trainer, pl_module)
+
+    @staticmethod
+    def since(moment: float) -> float:
+        return time.perf_counter() - moment
+
+    @contextmanager
+    def aside(self, trainer: Trainer) -> Iterator[None]:
+        """For work whose time does not count as the epoch's."""
+        self.read_back(trainer)
+        yield
+        self.meter.skip()
 
     def read_back(self, trainer: Any, end_of_epoch: bool = False) -> None:
         waiting, self.waiting = self.waiting, []
         scores = self.scores_of(waiting, trainer) if waiting else []
-        batches = [(w.first + n, w.step - len(w.losses) + 1 + n) for w in waiting for n in range(len(w.losses))]
-        sizes = [min(self.batch_size, self.rows - batch * self.batch_size) for batch, _ in batches]
-        elapsed = time.perf_counter() - self.mark
-        self.mark += elapsed
-        self.epoch_so_far += elapsed
-        self.images += sum(sizes)
-        self.speed = sum(sizes) / elapsed or self.speed
-
-        points = []
-        for (loss, accuracy), (batch, step), size in zip(scores, batches, sizes):
+        batches = [(batch, w.update - (w.batches.stop - 1 - batch)) for w in waiting for batch in w.batches]
+        self.meter.lap(sum(self.timetable.size_of(batch) for batch, _ in batches), self.settling)
+        for (loss, accuracy), (batch, update) in zip(scores, batches):
             if not math.isfinite(loss):
-                raise diverged(f"the loss is {loss} at update {step:,}", trainer.lightning_module)
-            self.window.append([loss, accuracy, size])
-            if (batch + 1) % (self.every * trainer.accumulate_grad_batches) == 0:
-                points.append(self.close_window(trainer, step))
-        if end_of_epoch and self.window:
-            points.append(self.close_window(trainer, trainer.global_step))
-        self.add(points)
+                raise diverged(f"the loss is {loss} at update {update:,}", trainer.lightning_module)
+            self.logbook.window.append([loss, accuracy, self.timetable.size_of(batch)])
+            if (batch + 1) % self.timetable.log_every == 0:
+                self.close_window(trainer, update)
+        if end_of_epoch and self.logbook.window:
+            self.close_window(trainer, trainer.global_step)
+        if self.since(self.written) > READ_SECONDS:
+            self.logbook.write()
+            self.written = time.perf_counter()
 
     def scores_of(self, waiting: list[Waiting], trainer: Trainer) -> list[list[float]]:
-        """Each batch's loss and accuracy, over all ranks."""
-        losses = torch.cat([w.losses for w in waiting]).float().cpu()
-        hits = torch.cat([w.hits for w in waiting]).float().cpu().split([len(w.hits) for w in waiting])
-        accuracies = [part.mean() * w.share for w, chunk in zip(waiting, hits) for part in chunk.split(self.batch_size)]
-        table = torch.stack([losses, torch.stack(accuracies)], 1)
+        """Each batch's plain cross-entropy and accuracy, over all ranks."""
+        logits, labels = torch.cat([w.logits for w in waiting]).cpu(), torch.cat([w.labels for w in waiting]).cpu()
+        size = self.timetable.batch_size
+        sizes = [min(size, len(w.labels) - size * n) for w in waiting for n in range(len(w.batches))]
+        sums = np.add.reduceat(image_scores(logits, labels), np.cumsum([0, *sizes[:-1]]), axis=1)
+        table = torch.from_numpy(sums / sizes * [w.share for w in waiting for _ in w.batches]).T
         if trainer.world_size > 1:
-            table = trainer.strategy.reduce(table.to(trainer.strategy.root_device))
+            table = trainer.strategy.reduce(table.contiguous().to(trainer.strategy.root_device))
         return table.tolist()
 
-    def close_window(self, trainer: Any, step: int) -> Point:
-        window, self.window = self.window, []
-        loss, accuracy = (sum(row[n] * row[2] for row in window) / sum(row[2] for row in window) for n in (0, 1))
-        rate = trainer.lightning_module.learning_rate(step - 1)
-        values = {"train/loss": loss, "train/acc": accuracy, "lr": rate, "speed/images_per_s": round(self.speed)}
-        return make_point(step, trainer.current_epoch, values)
+    def close_window(self, trainer: Any, update: int) -> None:
+        rate = trainer.lightning_module.learning_rate(update - 1)
+        self.share(update, self.logbook.close_window() | {"lr": rate} | self.meter.readings)
 
-    def add(self, points: list[Point]) -> None:
-        self.points += points
-        if self.files and points:
-            self.files.append(points)
-            self.on_points(points)
+    @torch.no_grad()
+    def validate_part(self, trainer: Any, module: Any) -> None:
+        """A point of the validation curves. No hook runs and no random number is drawn, so it changes nothing."""
+        if self.part is None:
+            data = trainer.datamodule
+            part = data.images.train[data.rows.val[: self.timetable.val_rows]]
+            self.part = module.preprocess(part.images.to(module.device)), part.labels
+        modes = {layer: layer.training for layer in module.net.modules()}
+        with trainer.precision_plugin.val_step_context():
+            logits = module.net.eval()(self.part[0])
+        for layer, training in modes.items():
+            layer.training = training
+        loss, accuracy = image_scores(logits.cpu(), self.part[1]).mean(1).tolist()
+        self.share(trainer.global_step, {"val/loss": loss, "val/acc": accuracy, "val/part": len(logits)})
+
+    def share(self, update: int, values: Point) -> None:
+        """Note values that do not pass through Lightning, and hand them to the user's own loggers."""
+        self.logbook.add(update, self.trainer.current_epoch, values)
+        for logger in self.trainer.loggers:
+            if not isinstance(logger, FolderLogger):
+                logger.log_metrics(values, update)
+
+    def note(self, values: Point) -> None:
+        trainer, epochs = self.trainer, len(self.meter.totals.epoch_seconds)
+        epoch = trainer.current_epoch if trainer.state.fn == "fit" else epochs - 1
+        self.logbook.add(trainer.global_step, epoch, values)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
@@ -129,31 +145,29 @@ class Recorder(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            values = {
-                "val/acc": exact_accuracy(trainer, "val"),
-                "val/loss": float(trainer.callback_metrics["val/loss"]),
-            }
-            epoch = trainer.current_epoch if trainer.state.fn == "fit" else len(self.epoch_seconds) - 1
-            self.add([make_point(trainer.global_step, epoch, values)])
-            self.mark = time.perf_counter()  # epoch_seconds leaves validation out
-
-    def validated(self, trainer: Trainer) -> float | None:
-        """The validation accuracy of the present weights, if they have one."""
-        return next((p["val/acc"] for p in self.points if "val/acc" in p and p["step"] == trainer.global_step), None)
+            loss = float(trainer.callback_metrics["val/loss"])
+            self.note({"val/acc": exact_accuracy(trainer, "val"), "val/loss": loss})
+            self.meter.skip()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.read_back(trainer, end_of_epoch=True)
-        self.epoch_seconds.append(self.epoch_so_far)
-        self.epoch_so_far = 0.0
+        self.meter.end_epoch()
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.open_files(trainer)
-        epoch = len(self.epoch_seconds) - 1
-        self.add([make_point(trainer.global_step, epoch, {"test/acc": exact_accuracy(trainer, "test")})])
+        self.note({"test/acc": exact_accuracy(trainer, "test")})
+        if trainer.is_global_zero:
+            self.logbook.open()
+            self.logbook.write()
 
 
-def make_point(step: int, epoch: int, values: Point) -> Point:
-    return {"step": step, "epoch": epoch, "time": round(time.time(), 3), **values}
+def is_capturing(trainer: Trainer) -> bool:
+    return isinstance(trainer.strategy, Replay) and trainer.strategy.graphed.settling
+
+
+def image_scores(logits: torch.Tensor, labels: torch.Tensor) -> np.ndarray:
+    """Two rows: each image's loss, and whether it was classified correctly."""
+    losses = F.cross_entropy(logits.float(), labels, reduction="none")
+    return torch.stack([losses, logits.argmax(1) == labels]).double().numpy()
 
 
 def exact_accuracy(trainer: Trainer, stage: str) -> float:

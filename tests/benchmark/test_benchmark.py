@@ -5,10 +5,11 @@ import torch
 from PIL import Image
 
 from fcnn_lightning import FCNN
-from fcnn_lightning.benchmark import contenders, peers, suite
+from fcnn_lightning.benchmark import checkup, contenders, peers, suite
 from fcnn_lightning.benchmark.contenders import Contender
 
 from ..commands import call
+from ..recipes import SMALL
 
 
 def test_the_command_writes_every_part(monkeypatch):
@@ -36,3 +37,15 @@ def test_rounds_are_interleaved_and_short_epochs_are_scaled():
 
 def test_the_peers_train_the_same_net():
     assert [p.shape for p in peers.make_net().parameters()] == [p.shape for p in FCNN().parameters()]
+
+
+def test_the_checkup_is_one_table_that_names_a_failed_test(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("sys.argv", ["checkup", "tests.xml"])
+    cases = '<testcase name="a"/><testcase name="b"><failure/></testcase><testcase name="c"><skipped/></testcase>'
+    Path("tests.xml").write_text(f"<testsuites><testsuite>{cases}</testsuite></testsuites>")
+    assert checkup.main() == 1
+    lines = [[cell.strip() for cell in line.split("|")[1:3]] for line in capsys.readouterr().out.splitlines()]
+    assert lines[3:5] == [["gpu tests", "1 passed, 1 failed, 1 skipped"], ["failed", "b"]]
+    assert "nothing was checked" in lines[2][1]
+    assert "of sample in" in checkup.measure("cpu", SMALL)

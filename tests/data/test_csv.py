@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from fcnn_lightning import InputError
-from fcnn_lightning.data.files import File
-from fcnn_lightning.data.formats import csv_table, idx
+from fcnn_lightning.data.reading import csv_table, idx
+from fcnn_lightning.data.reading.files import File
 
 from .writers import as_text, idx_bytes, put, table
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from fcnn_lightning import InputError, train
-from fcnn_lightning.data import cache, catalog, download
+from fcnn_lightning.data.reading import cache, catalog, download
 from fcnn_lightning.data.sources import load_source
 
 from ..recipes import SMALL, snapshot

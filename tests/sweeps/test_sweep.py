@@ -7,10 +7,9 @@ import torch
 import yaml
 
 from fcnn_lightning import InputError, Run, run_sweep, train
-from fcnn_lightning.data import datamodule
-from fcnn_lightning.sweeps.plan import check_spec
+from fcnn_lightning.data import sources
+from fcnn_lightning.settings.yaml_files import PRESETS, read_yaml
 from fcnn_lightning.training.launch import launch
-from fcnn_lightning.yaml_files import PRESETS, read_yaml
 
 from ..commands import call, torchrun
 from ..recipes import SMALL, snapshot, weights
@@ -24,8 +23,9 @@ def trials():
 
 
 def test_trials_are_ordinary_runs_and_the_data_is_read_once(monkeypatch):
-    reads, load = [], datamodule.load_source
-    monkeypatch.setattr(datamodule, "load_source", lambda *given: reads.append(given) or load(*given))
+    reads, load = [], sources.load_source
+    monkeypatch.setattr(sources, "_last", {})
+    monkeypatch.setattr(sources, "load_source", lambda *given: reads.append(given) or load(*given))
     Path("mine.yaml").write_text(yaml.safe_dump(SPEC))
     status, out, err = call("sweep", "--config", "mine.yaml", "--sweep_dir", "out")
     assert (status, len(reads), len(trials())) == (0, 1, 4)
@@ -105,6 +105,8 @@ def test_a_trial_that_another_rank_has_just_finished_is_not_announced_again(monk
     assert ": validation" not in capsys.readouterr().err
 
 
-def test_the_shipped_sweep_compares_depths():
-    _, grid, seeds = check_spec(read_yaml(PRESETS / "sweeps" / "depth.yaml"))
-    assert grid["model.num_layers"] == [1, 2] and len(seeds) >= 3
+def test_the_shipped_sweep_gives_a_verdict_on_depth():
+    shipped = read_yaml(PRESETS / "sweeps" / "depth.yaml")
+    sweep = run_sweep(shipped | {"set": {"data.source": "sample", "model.hidden_size": 16}}, "out")
+    assert [(row["model.num_layers"], row["seeds"]) for row in sweep.rows] == [(1, 3), (1, 3), (2, 3), (2, 3)]
+    assert "seed noise" in sweep.verdict

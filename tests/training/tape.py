@@ -5,9 +5,13 @@ records, and runs no model code on replay. It knows nothing of streams or memory
 cannot tell a CPU learning-rate tensor (frozen by a real graph) from a CUDA one.
 """
 
+from unittest.mock import patch
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fcnn_lightning.training.replay import Replay
 
 HOST_READS = {"_local_scalar_dense", "nonzero", "bincount", "_unique2", "masked_select", "equal", "lift_fresh"}
 
@@ -78,3 +82,10 @@ class TapeGraph:
     def replay(self):
         self.replays += 1
         self.tape.replay()
+
+
+def taping(graph=TapeGraph):
+    """While this is entered, `train` replays on the CPU as it would on a GPU."""
+    return patch(
+        "fcnn_lightning.training.sitting.Replay", lambda device, timetable, _: Replay(device, timetable, graph)
+    )

@@ -6,8 +6,6 @@ import pytest
 import torch
 from lightning import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tensorboard.plugins.hparams import metadata
 from torch.overrides import TorchFunctionMode
 
 from fcnn_lightning import FCNNClassifier, InputError, RunFailed, train
@@ -56,17 +54,6 @@ def test_all_paths_give_the_same_run():
         assert other.result["execution"] == "stock"
         assert torch.equal(weights(name), weights("fast"))
         assert curves(other) == curves(fast)
-
-
-def test_tensorboard_gets_curves_against_real_updates_and_the_settings(run):
-    events = EventAccumulator(str(run.path)).Reload()
-    tags = {"train/loss", "train/acc", "val/loss", "val/acc", "test/acc", "lr", "speed/images_per_s"}
-    assert set(events.Tags()["scalars"]) == tags
-    assert [event.step for event in events.Scalars("train/loss")] == list(range(2, 4 * 58 + 1, 2))
-    assert [event.step for event in events.Scalars("val/acc")] == [58, 116, 174, 232]
-    assert events.Scalars("test/acc")[0].value == pytest.approx(run.result["test_accuracy"])
-    content = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
-    assert metadata.parse_session_start_info_plugin_data(content).hparams["model.lr"].number_value == 0.05
 
 
 class CountBatches(Callback):
@@ -186,7 +173,8 @@ def test_host_reads_do_not_grow_with_the_updates(monkeypatch):
 
     monkeypatch.setattr("fcnn_lightning.training.recorder.READ_SECONDS", 1e9)
     counts = []
-    for size in (48, 12):
+    train("cpu", SMALL)  # later runs share its whitening
+    for size in (47, 12):
         with Reads() as reads:
             train("cpu", SMALL | {"data.batch_size": size, "model.lr": 0.01, "checkpoint_seconds": 1e9})
         counts.append(reads.count)

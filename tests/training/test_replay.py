@@ -1,17 +1,21 @@
+import types
+
 import pytest
 import torch
 from lightning import Trainer
 from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector
 
-from fcnn_lightning import FashionMNISTDataModule, FCNNClassifier, train
+from fcnn_lightning import FashionMNISTDataModule, FCNNClassifier, RunFailed, train
 from fcnn_lightning.training.cuda_graph import CudaGraph
 from fcnn_lightning.training.replay import Replay
+from fcnn_lightning.training.timetable import Timetable
 
-from ..recipes import NOISY, weights
-from .tape import TapeGraph
+from ..recipes import NOISY, SMALL, weights
+from .tape import TapeGraph, taping
 
-BATCH, CHUNK, EPOCHS = 200, 3, 2  # 2,750 rows: four whole chunks, then one whole and one ragged batch
+BATCH, EPOCHS = 200, 2  # 2,750 rows: three whole stretches, then one whole and one ragged batch
+TIMETABLE = Timetable(2750, BATCH, 14, 1, 28, 8, 1, (), 0, fast=True)
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 RECIPE = {"hidden_size": 16, "lr": 0.1, "nesterov": True, "weight_decay": 1e-3, "schedule": "linear", "warmup": 0.25}
 RECIPE |= {"dropout": 0.2, "label_smoothing": 0.1, "pixel_power": 0.5, "fused": True}
@@ -25,8 +29,8 @@ def parts(**changes):
 
 def fit(device="cpu", precision="32-true", fast=True, graph=None, **changes):
     model, data = parts(**changes)
-    data.batches_per_step = CHUNK if fast else 1
-    strategy = Replay(torch.device("cuda:0" if device == "cuda" else device), BATCH, CHUNK, graph) if fast else "auto"
+    data.edges = TIMETABLE.edges if fast else None
+    strategy = Replay(torch.device("cuda:0" if device == "cuda" else device), TIMETABLE, graph) if fast else "auto"
     options = {"precision": precision, "strategy": strategy, "num_sanity_val_steps": 0}
     trainer = Trainer(accelerator=device, devices=1, max_epochs=EPOCHS, **options, **QUIET)
     trainer.fit(model, data)
@@ -59,19 +63,19 @@ def assert_same(ones, others, device="cpu"):
 @pytest.mark.parametrize(("device", "graph"), TARGETS)
 def test_replay_equals_eager_stock_lightning_and_a_hand_written_loop(device, graph, precision):
     replayed, trainer = fit(device, precision, graph=graph)
-    assert trainer.strategy.replayed
+    assert trainer.strategy.graphed.trusted
     assert trainer.global_step == 28
-    assert trainer.strategy.graph is None
+    assert trainer.strategy.graphed.graph is None
     assert_same(replayed, fit(device, precision)[0], device)
     assert_same(replayed, fit(device, precision, fast=False)[0], device)
     assert_same(replayed, by_hand(device, precision), device)
 
 
 @pytest.mark.parametrize("changes", [{"momentum": 0.0}, {"num_layers": 0}, {"whitening": 1.0, "distance_decay": 0.01}])
-def test_every_whole_chunk_after_the_first_is_replayed(changes):
+def test_every_whole_stretch_after_the_first_is_replayed(changes):
     graph = TapeGraph(None)
     assert_same(fit(graph=lambda _: graph, **changes)[0], fit(fast=False, **changes)[0])
-    assert graph.replays == 4 * EPOCHS - 1
+    assert graph.replays == 3 * EPOCHS - 1
 
 
 class FrozenRate(TapeGraph):
@@ -81,6 +85,22 @@ class FrozenRate(TapeGraph):
             if "lr" in kwargs:
                 kwargs["lr"] = kwargs["lr"].clone()
         return outputs
+
+
+class WrongBias(TapeGraph):
+    """Only the ten biases of the output layer go wrong."""
+
+    def replay(self):
+        super().replay()
+        next(args[0][-1] for op, args, _, _ in self.tape.calls if "fused_sgd" in str(op)).add_(1e-3)
+
+
+class FailingTwice(TapeGraph):
+    def capture(self, work):
+        try:
+            raise RuntimeError("the cause")
+        finally:
+            raise RuntimeError("a previous error during capture")
 
 
 def failing(base):
@@ -95,28 +115,66 @@ def failing(base):
     ("device", "graph", "message"),
     [
         ("cpu", FrozenRate, "gave other weights"),
+        ("cpu", WrongBias, "gave other weights"),
+        ("cpu", FailingTwice, "could not be captured (the cause)"),
         ("cpu", failing(TapeGraph), "could not be captured"),
-        pytest.param("cuda", failing(CudaGraph), "could not be captured", marks=pytest.mark.gpu),
+        pytest.param(
+            "cuda",
+            failing(CudaGraph),
+            "could not be captured (CUDA error: operation not permitted",
+            marks=pytest.mark.gpu,
+        ),
     ],
 )
 def test_a_faulty_graph_is_dropped_and_the_run_goes_on_unharmed(device, graph, message, capsys):
     found, trainer = fit(device, graph=graph)
     assert message in capsys.readouterr().err
-    assert not trainer.strategy.replayed
+    assert not trainer.strategy.graphed.trusted
     assert_same(found, fit(device)[0], device)
 
 
-def test_a_resumed_run_captures_again_and_ends_with_the_same_weights(monkeypatch):
+def test_a_resumed_run_captures_again_and_ends_with_the_same_weights():
     whole = train("cpu", NOISY, run_dir="whole")
-
-    class Taped(Replay):
-        def __init__(self, *given):
-            super().__init__(*given[:3], TapeGraph)
-
-    monkeypatch.setattr("fcnn_lightning.training.job.Replay", Taped)
-    assert not train("cpu", NOISY | {"trainer.max_time": "00:00:00:00"}, run_dir="cut").finished
-    assert train("cpu", NOISY, run_dir="cut").result["execution"] == "graph"
+    with taping():
+        assert not train("cpu", NOISY | {"trainer.max_time": "00:00:00:00"}, run_dir="cut").finished
+        assert train("cpu", NOISY, run_dir="cut").result["execution"] == "graph"
     assert torch.equal(weights("cut"), weights(whole.path))
+
+
+def test_divergence_is_not_blamed_on_the_graph(capsys):
+    with taping(), pytest.raises(RunFailed, match="diverged"):
+        train("cpu", NOISY | {"model.lr": 1000, "model.weight_decay": 1000, "model.warmup": 0})
+    assert "CUDA graph" not in capsys.readouterr().err
+
+
+def test_python_sends_at_most_20_of_the_quick_recipes_updates(monkeypatch):
+    sent, loss = [], FCNNClassifier.loss
+    monkeypatch.setattr(FCNNClassifier, "loss", lambda *given: sent.append(1) or loss(*given))
+    with taping():  # 287 updates, the last of them ragged, as on the full set
+        result = train(
+            "cpu", SMALL | {"data.batch_size": 9, "data.val_size": 420, "trainer.max_epochs": 1, "model.lr": 0.01}
+        ).result
+    assert (result["updates"], result["execution"], len(sent)) == (287, "graph", 15)
+
+
+def test_the_speed_leaves_out_the_warm_up_and_the_capture(monkeypatch):
+    clock = types.SimpleNamespace(now=0.0)
+    clock.perf_counter = lambda: clock.now
+
+    class Slow(TapeGraph):
+        def capture(self, work):
+            clock.now += 1000
+            return super().capture(work)
+
+        def replay(self):
+            clock.now += 1
+            super().replay()
+
+    monkeypatch.setattr("fcnn_lightning.training.meter.time", clock)
+    with taping(Slow):
+        result = train("cpu", SMALL | {"trainer.max_epochs": 1, "val_points": 0}).result
+    assert (result["setup_seconds"], result["update_seconds"]) == (1003, 10)
+    assert result["images_per_second"] == (2750 - 16 * 48) / 10
 
 
 @pytest.mark.gpu

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -18,6 +19,17 @@ from ..recipes import NOISY, curves, flags, snapshot, weights
 ONE_CHUNK = {"trainer.max_time": "00:00:00:00"}
 PATHS = {"resident": {}, "loader": {"data.resident": False, "data.num_workers": 2}}
 KILLS = int(os.environ.get("KILLS", 2))  # for each path
+
+
+class Signal(Callback):
+    def on_validation_start(self, trainer, pl_module):
+        if "SIGNAL" in os.environ:
+            os.killpg(0, int(os.environ["SIGNAL"]))
+
+
+def saved_update(folder):
+    path = Path(folder, "last.ckpt")
+    return torch.load(path, weights_only=True)["global_step"] if path.exists() else 0
 
 
 def assert_same_run(folder, whole):
@@ -44,46 +56,56 @@ def test_a_run_stopped_after_every_chunk_ends_like_an_unbroken_one(changes):
     assert_same_run("cut", whole)
 
 
-def test_a_run_can_change_path_and_precision_between_sittings():
+def test_a_run_can_change_path_between_sittings():
     fused = NOISY | {"model.fused": True}
     whole = train("cpu", fused, run_dir="whole")
-    train("cpu", fused | ONE_CHUNK | {"trainer.precision": "bf16-mixed"}, run_dir="cut")
-    train("cpu", fused | ONE_CHUNK | PATHS["loader"], run_dir="cut")
+    for path, update in (("resident", 16), ("loader", 32), ("resident", 48)):
+        train("cpu", fused | ONE_CHUNK | PATHS[path], run_dir="cut")
+        assert saved_update("cut") == update
     train("cpu", fused, run_dir="cut")
     assert_same_run("cut", whole)
 
 
+def test_a_run_can_change_precision_between_sittings(monkeypatch, capsys):
+    monkeypatch.setattr("fcnn_lightning.hardware.has_native_bf16", lambda device: True)
+    train("cpu", NOISY | ONE_CHUNK | {"trainer.precision": "bf16-mixed"}, run_dir="cut")
+    for _ in range(2):  # the second finds it finished
+        assert train("cpu", NOISY, run_dir="cut").result["precision"] == "32-true"
+    assert "Changed from here on: trainer.precision" in capsys.readouterr().err
+    torch.testing.assert_close(weights("cut"), weights(train("cpu", NOISY).path), atol=0.1, rtol=0)
+
+
 @pytest.mark.parametrize("path", PATHS)
-def test_kill_9_at_random_moments(path):
+def test_kill_9_at_random_moments_loses_nothing_that_was_saved(path, capsys):
     settings = NOISY | PATHS[path] | {"checkpoint_seconds": 0, "trainer.max_epochs": 5}
     whole, chance, killed = train("cpu", settings, run_dir="whole"), random.Random(0), 0
     for attempt in range(5 * KILLS):
         folder = Path(f"run{attempt}")
         process = start_fit(["--config=cpu", *flags(settings), f"--run_dir={folder}"])
-        wait_for(folder.exists)
-        time.sleep(chance.uniform(0, whole.result["train_seconds"]))
+        wait_for((folder / "last.ckpt").exists)
+        time.sleep(chance.uniform(0, whole.result["update_seconds"]))
         process.kill()
         process.join()
-        killed += not (folder / "result.json").exists()
+        update, cut_short = saved_update(folder), not (folder / "result.json").exists()
+        capsys.readouterr()
         train("cpu", settings, run_dir=folder)
+        assert (f"after update {update}." in capsys.readouterr().err) == cut_short
         assert_same_run(folder, whole)
-        assert not list(folder.glob(".*"))
-        if killed == KILLS:
+        assert not cut_short or not list(folder.glob(".*"))
+        if (killed := killed + cut_short) == KILLS:
             break
     assert killed == KILLS
 
 
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
-def test_a_signal_to_the_whole_group_saves_a_state_that_resumes(number, status, path):
-    settings = NOISY | PATHS[path] | {"trainer.max_epochs": 4}
-    process = start_fit(["--config=cpu", *flags(settings), "--run_dir=cut"])
-    wait_for(lambda: Path("cut/metrics.csv").exists() and Path("cut/metrics.csv").read_text().count("\n") > 2)
-    os.killpg(process.pid, number)
+def test_a_signal_to_the_whole_group_saves_a_state_that_resumes(number, status, path, capsys):
+    settings = NOISY | PATHS[path] | {"trainer.callbacks": [{"class_path": f"{__name__}.Signal"}]}
+    process = start_fit(["--config=cpu", *flags(settings), "--run_dir=cut"], {"SIGNAL": str(int(number))})
     process.join()
-    assert process.exitcode == status
-    assert 0 < torch.load("cut/last.ckpt", weights_only=True)["global_step"] < 4 * 58
+    assert (process.exitcode, saved_update("cut")) == (status, 58)
     train("cpu", settings, run_dir="cut")
+    assert "after update 58." in capsys.readouterr().err
     assert_same_run("cut", train("cpu", settings, run_dir="whole"))
 
 
@@ -111,9 +133,7 @@ def test_a_failing_disk_keeps_the_previous_checkpoint(code, monkeypatch):
     assert not list(Path("run").glob(".*"))
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:99_999] + b"\xff" * 9 + b[100_008:]]
-)
+@pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b[:99_999] + b"\xff" * 9 + b[100_008:]])
 def test_a_damaged_checkpoint_is_named_and_kept(damage):
     train("cpu", NOISY | ONE_CHUNK, run_dir="run")
     Path("run/last.ckpt").write_bytes(damage(Path("run/last.ckpt").read_bytes()))

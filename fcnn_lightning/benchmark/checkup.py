@@ -1,0 +1,66 @@
+"""The end of `make gpu`: the tests' outcome and a short benchmark, as one table to paste into a bug report."""
+
+import sys
+import tempfile
+from pathlib import Path
+from xml.etree import ElementTree
+
+import torch
+from tabulate import tabulate
+
+from ..api import Run
+from ..console import hushed, run_command
+from ..errors import InputError, RunFailed
+from ..hardware import device_name, versions
+from ..settings.parsing import from_python
+from ..training.launch import launch
+
+RUNS = {
+    "a100, first in the process": ("a100", {}),
+    "a100": ("a100", {}),
+    "a100, no graph": ("a100", {"execution": "eager"}),
+    "a100, stock Lightning": ("a100", {"execution": "stock"}),
+}
+
+
+def test_rows(report: Path) -> tuple[list[list[str]], bool]:
+    """From pytest's JUnit file. Also whether all went well."""
+    if not report.exists():
+        return [["gpu tests", "did not run"]], False
+    cases = list(ElementTree.parse(report).iter("testcase"))
+    failed = [case.attrib["name"] for case in cases if {"failure", "error"} & {part.tag for part in case}]
+    skipped = sum(case.find("skipped") is not None for case in cases)
+    counts = f"{len(cases) - len(failed) - skipped} passed, {len(failed)} failed, {skipped} skipped"
+    return [["gpu tests", counts], *(["failed", name] for name in failed)], not failed
+
+
+def measure(preset: str, overrides: dict[str, object]) -> str:
+    with tempfile.TemporaryDirectory() as folder, hushed():
+        r = Run(launch(from_python(preset, overrides | {"run_dir": folder}), verbose=False)).result
+    return (
+        f"{r['test_accuracy']:.2%} of {r['dataset']} in {r['train_seconds']:.3f} s (updates {r['update_seconds']:.3f}); "
+        f"{r['images_per_second']:,.0f} images/s, {r['peak_memory_bytes'] / 1e6:,.0f} MB, {r['precision']}, "
+        f"{r['execution']}"
+    )
+
+
+def main() -> int:
+    rows, is_well = test_rows(Path(sys.argv[1]))
+    if torch.cuda.is_available():
+        rows.insert(0, ["GPU", f"{device_name(torch.device('cuda'))}, CUDA {torch.version.cuda}"])
+        for name, run in RUNS.items():
+            try:
+                rows.append([name, measure(*run)])
+            except (InputError, RunFailed, RuntimeError) as error:
+                rows.append([name, f"failed: {str(error).splitlines()[0]}"])
+                is_well = False
+    else:
+        rows.insert(0, ["GPU", "none was found, so nothing was checked or measured"])
+    rows.append(["CPU", device_name(torch.device("cpu"))])
+    rows.append(["versions", ", ".join(f"{name} {version}" for name, version in versions().items())])
+    print(tabulate(rows, ["item", "result"], "github"))
+    return 0 if is_well else 1
+
+
+if __name__ == "__main__":
+    run_command(main)

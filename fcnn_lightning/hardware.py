@@ -1,0 +1,191 @@
+"""Matching what was asked for with the hardware that is there."""
+
+import os
+import platform
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from .errors import InputError
+
+COLAB_MENU = "On Colab: Runtime > Change runtime type > A100 GPU."
+PRECISIONS = {None: "32-true", "32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed"}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device  # the first of them
+    devices: int | list[int]
+    precision: str
+    nodes: int = 1
+    fallback: str | None = None  # what was asked for and is not there
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * (self.devices if isinstance(self.devices, int) else len(self.devices))
+
+    @property
+    def is_first(self) -> bool:
+        """Whether this process is rank 0, by the variables that launchers set before there is a process group."""
+        rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID", "0")
+        return self.ranks == 1 or rank == os.environ.get("LOCAL_RANK", "0") == os.environ.get("NODE_RANK", "0") == "0"
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    # is_bf16_supported() counts emulation, and says yes on a T4. On most CPUs bf16 is many times slower than fp32.
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def choose_hardware(accelerator: Any, devices: Any, precision: Any, strict: bool = False, nodes: int = 1) -> Hardware:
+    devices, nodes = torchrun_layout() or (devices, nodes)
+    if accelerator not in ("auto", "cpu", "gpu", "cuda"):
+        raise InputError(f"trainer.accelerator is {accelerator!r}; it must be auto, cpu or gpu")
+    precision = PRECISIONS.get(precision and str(precision), precision)
+    if precision not in PRECISIONS.values():
+        raise InputError(f"trainer.precision is {precision!r}; it must be 32-true, bf16-mixed or 16-mixed")
+    cards = torch.cuda.device_count() if accelerator != "cpu" and torch.cuda.is_available() else 0
+    chosen = parse_devices(devices, cards)
+    device = torch.device("cuda", chosen[0]) if cards else torch.device("cpu")
+
+    lack = None
+    if not cards and accelerator in ("gpu", "cuda"):
+        lack = "No CUDA GPU was found", "the CPU in fp32"
+    elif not cards and precision != "32-true":
+        lack = f"{precision} needs a GPU", "fp32 on the CPU"
+    elif precision == "bf16-mixed" and not has_native_bf16(device):
+        lack = f"{device_name(device)} has no native bf16", "fp32"
+    if lack and strict:
+        raise InputError(f"{lack[0]}, and strict is set. {COLAB_MENU}")
+    fallback = lack and f"{lack[0]}: using {lack[1]}. {COLAB_MENU}"
+    return Hardware(device, chosen if cards else len(chosen), "32-true" if lack else precision, nodes, fallback)
+
+
+def parse_devices(devices: Any, cards: int) -> list[int]:
+    """Lightning's spellings of `devices`, as a list of device numbers."""
+    text = ",".join(map(str, devices)) + "," if isinstance(devices, list) else str(devices)
+    numbers = [part.strip() for part in text.split(",") if part.strip()]
+    if text in ("auto", "-1"):
+        return list(range(max(cards, 1)))
+    if not numbers or not all(number.isdecimal() for number in numbers) or text == "0":
+        raise InputError(f"trainer.devices is {devices!r}; it must be a count of at least 1, a list of GPUs, or auto")
+    chosen = [int(number) for number in numbers] if "," in text else list(range(int(text)))
+    if cards and max(chosen) >= cards:
+        raise InputError(f"trainer.devices is {devices!r}, but this machine has {cards} GPU(s)")
+    return chosen
+
+
+def torchrun_layout() -> tuple[int, int] | None:
+    """Processes on this machine and the number of machines, if torchrun started this one."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    local = int(os.environ["LOCAL_WORLD_SIZE"])
+    return local, int(os.environ["WORLD_SIZE"]) // local
+
+
+def is_main_process() -> bool:
+    return not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
+
+
+def uses_tf32() -> bool:
+    try:
+        return torch.backends.cuda.matmul.allow_tf32
+    except RuntimeError:  # torch refuses to read this switch once its newer one, fp32_precision, has been set
+        return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@contextmanager
+def tf32(device: torch.device, wanted: bool = True) -> Iterator[None]:
+    """Let a card's fp32 products use tensor cores, if wanted, and put the switches back as they were.
+
+    torch has an old switch and, from 2.9, a new one. It refuses to read the old one while they disagree, and Lightning
+    reads it on every recent card. So a choice made with the new one is repeated with the old.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    backends = [
+        b.matmul for b in (torch.backends.cuda, torch.backends.mkldnn) if hasattr(torch.backends, "fp32_precision")
+    ]
+    new = [backend.fp32_precision for backend in backends]
+    try:
+        old = torch.get_float32_matmul_precision()
+    except RuntimeError:
+        old = "highest"
+    if old == "highest":
+        torch.set_float32_matmul_precision("high" if wanted or uses_tf32() else old)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(old)
+        for backend, value in zip(backends, new):
+            backend.fp32_precision = value
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    models = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
+    return f"{models[0].partition(': ')[2] if models else platform.machine()}, {torch.get_num_threads()} thread(s)"
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
+
+
+def memory_in_use(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+
+
+def utilization(device: torch.device) -> dict[str, float]:
+    """The percentage of the last moments in which the card ran a kernel, if its driver tells."""
+    try:
+        return {"system/gpu_utilization": torch.cuda.utilization(device)}
+    except Exception:  # NVML has errors of its own, as on a MIG slice
+        return {}
+
+
+def reset_peak_memory(device: torch.device) -> int:
+    """Start a card's peak anew, and return the bytes that others hold on it."""
+    if device.type != "cuda":
+        return 0
+    torch.cuda.init()
+    torch.cuda.reset_peak_memory_stats(device)
+    return torch.cuda.memory_allocated(device)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: of tensors on a GPU, of the whole process on a CPU, where psutil knows no peak."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    status = Path("/proc/self/status")
+    if status.exists():  # getrusage would count the peak of the process that started this one
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+@cache
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in ("fcnn_lightning", "torch", "lightning", "numpy"):
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            found[name] = "not installed"
+    return found

@@ -1,0 +1,103 @@
+"""The pictures of a run. They are made without pyplot, so they need no display and leave nothing open."""
+
+import io
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+if TYPE_CHECKING:
+    from ..runs.evaluation import Evaluation
+
+BLUE, ORANGE, GREY = "#2166ac", "#d9670b", "#9aa3ad"
+
+
+class Picture(Figure):
+    """A figure that shows in a notebook whichever backend is active."""
+
+    def __init__(self, width: float, height: float) -> None:
+        super().__init__(figsize=(width, height), layout="constrained")
+
+    def _repr_png_(self) -> bytes:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph")  # class names in scripts that the font lacks
+            self.savefig(content := io.BytesIO(), format="png", dpi=110)
+        return content.getvalue()
+
+
+def literal(text: str, most: int = 24) -> str:
+    """A user's text, shortened, and kept from being read as mathematics."""
+    text = text.encode(errors="replace").decode()
+    return (text if len(text) <= most else text[: most - 1] + "…").replace("$", r"\$")
+
+
+def tidy(axes: Any, **labels: Any) -> None:
+    axes.set(**labels)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    axes.set_axisbelow(True)
+
+
+def curves(points: Sequence[dict[str, float]]) -> Picture:
+    figure = Picture(11, 3.4)
+    loss, accuracy, rate = figure.subplots(1, 3)
+    for axes, tag, style in (
+        (loss, "train/loss", {"label": "training", "color": BLUE}),
+        (loss, "val/loss", {"label": "validation", "color": ORANGE, "marker": "o", "markersize": 4}),
+        (accuracy, "train/acc", {"label": "training", "color": BLUE}),
+        (accuracy, "val/acc", {"label": "validation", "color": ORANGE, "marker": "o", "markersize": 4}),
+        (rate, "lr", {"color": BLUE}),
+    ):
+        if line := [(point["step"], point[tag]) for point in points if tag in point]:
+            axes.plot(*zip(*line), **style)
+        if parts := [(point["step"], point[tag]) for point in points if tag in point and "val/part" in point]:
+            axes.plot(*zip(*parts), "o", color=ORANGE, markerfacecolor="white", markersize=4)
+    for axes, title in ((loss, "Loss"), (accuracy, "Accuracy"), (rate, "Learning rate")):
+        tidy(axes, title=title, xlabel="updates")
+        if axes.lines and axes is not rate:
+            axes.legend(frameon=False)
+    accuracy.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    return figure
+
+
+def confusion(scores: "Evaluation") -> Picture:
+    matrix, names = np.array(scores.confusion_matrix), [literal(c["name"]) for c in scores.classes]
+    shares = matrix / matrix.sum(1, keepdims=True).clip(min=1)
+    side = min(14, 3 + 0.35 * len(names))
+    axes = (figure := Picture(side, side)).subplots()
+    axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1)  # the root makes rare confusions visible
+    axes.set(xlabel="predicted class", ylabel="true class")
+    if len(names) <= 40:
+        axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
+        axes.set_yticks(range(len(names)), names)
+        for row, column in np.argwhere(matrix):
+            colour = "white" if shares[row, column] > 0.35 else "black"
+            axes.text(column, row, matrix[row, column], ha="center", va="center", fontsize=8, color=colour)
+    return figure
+
+
+def class_accuracy(scores: "Evaluation") -> Picture:
+    worst = sorted((c for c in scores.classes if c["count"]), key=lambda c: c["recall"])[:40]
+    axes = (figure := Picture(7, 1.1 + 0.28 * len(worst))).subplots()
+    bars = axes.barh(range(len(worst)), [c["recall"] for c in worst], color=BLUE)
+    axes.bar_label(bars, [f"{c['recall']:.1%}" for c in worst], padding=3, fontsize=9)
+    axes.set_yticks(range(len(worst)), [literal(c["name"]) for c in worst])
+    axes.invert_yaxis()
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    tidy(axes, xlim=(0, 1.1), xlabel="share of the class's images that are classified correctly")
+    return figure
+
+
+def mistakes(scores: "Evaluation") -> Picture:
+    rows = -(-len(scores.mistakes) // 8)
+    figure = Picture(11, 1.75 * rows)
+    for n, mistake in enumerate(scores.mistakes, 1):
+        axes = figure.add_subplot(rows, 8, n)
+        axes.imshow(mistake.image.numpy(), cmap="gray", vmin=0, vmax=255)
+        said = f"{literal(mistake.predicted, 12)} {mistake.probability:.0%}"
+        axes.set_title(f"{said}\nlabel: {literal(mistake.true, 12)}", fontsize=9)
+        axes.axis("off")
+    return figure

@@ -1,0 +1,98 @@
+"""A run folder, opened for reading. What is slow to import is imported by the method that needs it."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ..console import notice
+from ..errors import InputError
+from .folder import CHECKPOINT, MANIFEST, RESULT, Point
+from .prediction import Prediction, predictions
+from .state import State, state_of
+from .trained import Trained
+
+if TYPE_CHECKING:
+    from .evaluation import Evaluation
+
+Opened = TypeVar("Opened", bound="StoredRun")
+
+
+class StoredRun:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    def open(cls: type[Opened], path: str | Path) -> Opened:
+        folder = Path(path).expanduser()
+        folder = folder.parent if folder.name == CHECKPOINT else folder
+        if not state_of(folder).manifest:
+            if (folder / MANIFEST).exists():
+                raise InputError(f"{folder} has an empty {MANIFEST} and no checkpoint. Run its command again.")
+            problem = f"is not a run folder: it has no {MANIFEST}" if folder.exists() else "does not exist"
+            raise InputError(f"{folder} {problem}")
+        return cls(folder)
+
+    @property
+    def finished(self) -> bool:
+        return state_of(self.path).kind == "finished"
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """result.json."""
+        if (state := state_of(self.path)).result is None:
+            raise InputError(f"{unfinished(self.path, state)}, so it has no result. Run it again to finish it.")
+        return state.result
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """config.yaml, with dotted keys."""
+        return state_of(self.path).config
+
+    @property
+    def metrics(self) -> list[Point]:
+        """The rows of metrics.csv, without their empty cells."""
+        return state_of(self.path).points
+
+    @cached_property
+    def trained(self) -> Trained:
+        state = state_of(self.path)
+        if not state.checkpoint:
+            raise InputError(f"{unfinished(self.path, state)}, and has no checkpoint. Run it again to train it.")
+        if state.kind != "finished":
+            weights = f"these are its weights after update {state.checkpoint['global_step']:,}"
+            notice(f"{unfinished(self.path, state)}: {weights}. Run it again to finish it.")
+        return Trained.load(self.path / CHECKPOINT)
+
+    @property
+    def model(self) -> Any:
+        """An nn.Module on the CPU, from raw 0-255 pixels (batch, height, width) to logits."""
+        return self.trained.model
+
+    @property
+    def class_names(self) -> list[str]:
+        return self.trained.class_names
+
+    def evaluate(self, data: str | Path | None = None) -> "Evaluation":
+        """Score the run's own test set, or other labelled data."""
+        from .evaluation import score, test_rows
+
+        return score(self.trained, *test_rows(self.trained, self.config, data))
+
+    def predict(
+        self, inputs: str | Path | Iterable[str | Path], top_k: int = 1, invert: bool | None = None
+    ) -> list[Prediction]:
+        """Classify pictures, folders or data files. `invert` overrides the detection of a light ground."""
+        paths = [inputs] if isinstance(inputs, str | Path) else inputs
+        return list(predictions(self.trained, paths, top_k, invert))
+
+    def export(self, output: str | Path, format: str | None = None) -> Path:
+        """Write the model as one file, `onnx` or `pt2`; by default as the file's ending says."""
+        from .exporting import write_model
+
+        return write_model(self.trained, Path(output).expanduser(), format)
+
+
+def unfinished(folder: Path, state: State) -> str:
+    cause = next((f" ({name} {state.faults[name]})" for name in (CHECKPOINT, RESULT) if name in state.faults), "")
+    return f"{folder} {'diverged' if state.kind == 'diverged' else 'is not finished'}{cause}"

@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from fcnn_lightning.reports.statistics import Setting, margin, p_value, verdict
+
+SCORES = st.lists(st.integers(0, 5000).map(lambda n: n / 5000), min_size=2, max_size=8, unique=True)
+
+
+def test_the_interval_uses_the_tabled_value_of_t():
+    assert margin([1, 2, 3]) == pytest.approx(4.3027 / 3**0.5, rel=1e-4)
+
+
+@given(SCORES, SCORES)
+def test_the_p_value_follows_welchs_formula(ones, others):
+    a, b = (np.var(side, ddof=1) / len(side) for side in (ones, others))
+    freedom = (a + b) ** 2 / (a**2 / (len(ones) - 1) + b**2 / (len(others) - 1))
+    t = abs(np.mean(ones) - np.mean(others)) / (a + b) ** 0.5
+    assert p_value(ones, others) == pytest.approx(2 * stats.t.sf(t, freedom))
+
+
+@pytest.mark.parametrize(
+    ("ones", "others", "words"),
+    [
+        ([0.90, 0.901, 0.902], [0.88, 0.881, 0.882], "exceeds seed noise"),
+        ([0.90, 0.92, 0.88], [0.89, 0.91, 0.88], "within seed noise"),
+        ([0.9, 0.9], [0.9, 0.9], "within seed noise"),
+        ([0.9], [0.8], "no verdict"),
+    ],
+)
+def test_the_verdict_goes_by_validation_alone(ones, others, words):
+    text = verdict([Setting({"a": 1}, ones, test=[0.0]), Setting({"a": 2}, others, test=[1.0])])
+    assert "Best on validation: a=1" in text and words in text
+
+
+def test_a_setting_that_diverged_once_cannot_win():
+    assert "a=2" in verdict([Setting({"a": 1}, [0.99], diverged=1), Setting({"a": 2}, [0.5])])
+    assert margin([0.5]) is None

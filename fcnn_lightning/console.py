@@ -14,6 +14,7 @@ from tabulate import tabulate
 from .errors import InputError, RunFailed
 
 _heard: ContextVar[list[str] | None] = ContextVar("heard", default=None)
+_in_command = ContextVar("in_command", default=False)
 
 
 def notice(text: str) -> None:
@@ -31,6 +32,11 @@ def hushed() -> Iterator[list[str]]:
         yield heard
     finally:
         _heard.reset(token)
+
+
+def option(flag: str, argument: str) -> str:
+    """How to name an option in advice: as a flag under one of our commands, and otherwise as Python."""
+    return flag if _in_command.get() else argument
 
 
 def is_watched() -> bool:
@@ -57,6 +63,7 @@ def spreadsheet_text(text: str) -> str:
 
 
 def run_command(main: Callable[[], int | None]) -> NoReturn:
+    token = _in_command.set(True)
     try:
         status = main() or 0
         sys.stdout.flush()
@@ -69,6 +76,8 @@ def run_command(main: Callable[[], int | None]) -> NoReturn:
     except KeyboardInterrupt as stop:
         notice(str(stop) or "Interrupted.")
         status = 128 + getattr(stop, "signum", 2)
+    finally:
+        _in_command.reset(token)
     sys.exit(status)
 
 

@@ -1,6 +1,7 @@
 """What can go wrong, and the checks that raise it."""
 
 import math
+import reprlib
 import signal
 
 
@@ -30,7 +31,7 @@ class Interrupted(KeyboardInterrupt):
 
 def check_range(name: str, value: float, low: float, high: float = math.inf, *, below: bool = False) -> None:
     """Refuse a setting outside [low, high], or outside [low, high) with `below`."""
-    is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    is_number = isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf
     if not (is_number and low <= value and (value < high if below else value <= high)):
-        limit = "" if high == math.inf else f" and {'below' if below else 'at most'} {high}"
-        raise InputError(f"{name} is {value!r}; it must be a number of at least {low}{limit}")
+        limit = "" if high == math.inf else f" and {'below' if below else 'at most'} {high:,}"
+        raise InputError(f"{name} is {reprlib.repr(value)}; it must be a number of at least {low}{limit}")

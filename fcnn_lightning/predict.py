@@ -1,13 +1,12 @@
 """Classify pictures, folders of them, or data files. Prints CSV: input,label,class,probability."""
 
 import argparse
-import csv
 import json
 import sys
 from collections.abc import Iterable
 
 from .api import Run
-from .console import notice, run_command, spreadsheet_text
+from .console import csv_text, notice, run_command, spreadsheet_text
 from .errors import InputError
 from .runs.prediction import Prediction, predictions
 
@@ -15,10 +14,10 @@ COLUMNS = ("input", "label", "class", "probability")
 
 
 def print_csv(rows: Iterable[Prediction]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(COLUMNS)
+    print(csv_text([COLUMNS]), end="")
     for row in rows:
-        writer.writerow([spreadsheet_text(row.input), row.label, spreadsheet_text(row.class_name), row.probability])
+        cells = [spreadsheet_text(row.input), row.label, spreadsheet_text(row.class_name), row.probability]
+        print(csv_text([cells]), end="")
 
 
 def print_json(rows: Iterable[Prediction]) -> None:

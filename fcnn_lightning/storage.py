@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Writing files so that a crash or a full disk never leaves half of one, and reading them as text."""
 
 import json
 import os
@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from bs4.dammit import UnicodeDammit
 
 from .errors import InputError, RunFailed
 
@@ -43,3 +45,8 @@ def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_atomically(path, json.dumps(value, indent=2) + "\n")
+
+
+def as_text(content: bytes) -> str:
+    """By its byte order mark, or else as UTF-8, or else as Windows writes it."""
+    return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""

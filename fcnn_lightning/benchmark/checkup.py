@@ -15,7 +15,7 @@ from ..hardware import device_name, versions
 from ..settings.parsing import from_python
 from ..training.launch import launch
 
-RUNS = {
+RUNS: dict[str, tuple[str, dict[str, object]]] = {
     "a100, first in the process": ("a100", {}),
     "a100": ("a100", {}),
     "a100, no graph": ("a100", {"execution": "eager"}),
@@ -38,8 +38,9 @@ def measure(preset: str, overrides: dict[str, object]) -> str:
     with tempfile.TemporaryDirectory() as folder, hushed():
         r = Run(launch(from_python(preset, overrides | {"run_dir": folder}), verbose=False)).result
     return (
-        f"{r['test_accuracy']:.2%} of {r['dataset']} in {r['train_seconds']:.3f} s (updates {r['update_seconds']:.3f}); "
-        f"{r['images_per_second']:,.0f} images/s, {r['peak_memory_bytes'] / 1e6:,.0f} MB, {r['precision']}, "
+        f"{r['test_accuracy']:.2%} of {r['dataset']} in {r['train_seconds']:.3f} s "
+        f"(updates {r['update_seconds']:.3f}); {r['images_per_second']:,.0f} images/s, "
+        f"{r['peak_memory_bytes'] / 1e6:,.0f} MB, {r['precision']}, "
         f"{r['execution']}"
     )
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -60,7 +60,7 @@ class FashionMNISTDataModule(LightningDataModule):
             seed: Of the order and the augmentation; by default that of seed_everything, or 0.
         """
         super().__init__()
-        check_range("data.batch_size", batch_size, 1)
+        check_range("data.batch_size", batch_size, 1, 10**10, below=True)
         check_range("data.val_size", 0 if val_size == "auto" else val_size, 0)
         check_range("data.num_workers", 0 if num_workers == "auto" else num_workers, 0, 256)
         check_range("data.flip", flip, 0, 1)
@@ -107,8 +107,7 @@ class FashionMNISTDataModule(LightningDataModule):
         """Free the copies on a card, even if a Trainer's loops still refer to them."""
         for (device, _), split in self._placed.items():
             if device.type != "cpu":
-                split.images.set_()
-                split.labels.set_()
+                split.images.data, split.labels.data = split.images.new_empty(0), split.labels.new_empty(0)
         self._placed.clear()
 
     def is_resident(self, device: torch.device) -> bool:
@@ -142,12 +141,13 @@ class FashionMNISTDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint needs to be used without the data."""
+        framing = Framing.of(self.training_images(200).numpy())
         return {
             "name": self.images.name,
             "fingerprint": self.images.fingerprint,
             "class_names": list(self.images.class_names),
             "class_labels": list(self.images.class_labels),
-            "framing": asdict(Framing.of(self.training_images(200).numpy())),
+            "framing": asdict(replace(framing, shading=self.images.shading, transposed=self.images.transposed)),
         }
 
     def _position(self, steps: int) -> tuple[int, int]:

@@ -1,7 +1,8 @@
 """Making a real picture look like the training images: their ground, their contrast and their framing."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageFilter
@@ -17,6 +18,8 @@ class Framing:
 
     ground: int | None
     extent: float  # how much of the frame the subject's longer side takes
+    shading: dict[str, Any] = field(default_factory=dict)
+    transposed: bool = False
 
     @classmethod
     def of(cls, images: np.ndarray) -> "Framing":
@@ -28,6 +31,11 @@ class Framing:
 
     def needs_inverting(self, grey: np.ndarray) -> bool:
         return self.ground is not None and has_light_ground(unframed(grey) ^ np.uint8(self.ground))
+
+    def prepare(self, picture: np.ndarray, shape: tuple[int, int], invert: bool | None = None) -> np.ndarray:
+        """For a picture, which is upright and may have either ground."""
+        invert = self.needs_inverting(picture) if invert is None else invert
+        return self.apply(picture.T if self.transposed else picture, shape, invert)
 
     def apply(self, grey: np.ndarray, shape: tuple[int, int], invert: bool) -> np.ndarray:
         grey = ~grey if invert else grey

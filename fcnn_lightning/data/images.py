@@ -4,16 +4,19 @@ import hashlib
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..console import notice
 from ..errors import InputError
 
 SPLIT_SEED = 0  # of the validation rows, and of the test rows where a source has none
+TEST_SHARE = 0.15
+COPIES_THAT_MATTER = 0.005
 FASHION_CLASSES = (
     "T-shirt/top",
     "Trouser",
@@ -37,6 +40,7 @@ class Rows:
     labels: np.ndarray | None
     split: str | None = None  # "train", "test" or "val", where the source says so
     names: Sequence[str] = ()  # of the labels 0, 1, ..., where the source has them
+    shading: dict[str, Any] = field(default_factory=dict)  # how its pictures were made grey
 
     def __post_init__(self) -> None:
         if not self.images.size:
@@ -65,6 +69,8 @@ class ImageSet:
     test: Split
     class_names: tuple[str, ...]
     class_labels: tuple[int, ...]  # each class's number in the source, such as 1 to 26
+    shading: dict[str, Any] = field(default_factory=dict)
+    transposed: bool = False  # its rows are an upright picture's columns
     fitted: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # the last preprocessing fitted to it
 
     @property
@@ -77,6 +83,35 @@ class ImageSet:
         for tensor in (self.train.images, self.train.labels, self.test.images, self.test.labels):
             digest.update(tensor.contiguous().numpy().data)
         return digest.hexdigest()[:16]
+
+    def as_stored(self, fingerprint: object) -> "ImageSet":
+        """As a run knew it. A release that did not find this set's test split held one out of the training rows."""
+        if fingerprint in (None, self.fingerprint) or len(self.train) < 2:
+            return self
+        train, test = hold_out_test(self.train)
+        earlier = replace(self, train=train, test=test)
+        return earlier if earlier.fingerprint == fingerprint else self
+
+
+def hold_out_test(whole: Split) -> tuple[Split, Split]:
+    kept, held = hold_out(len(whole), max(1, round(TEST_SHARE * len(whole))))
+    return whole[np.sort(kept)], whole[np.sort(held)]
+
+
+def digests(images: torch.Tensor) -> np.ndarray:
+    """A number for each image, equal only for exact copies."""
+    hashes = (hashlib.blake2b(image.tobytes(), digest_size=8).digest() for image in images.numpy())
+    return np.frombuffer(b"".join(hashes), "<i8")
+
+
+def warn_of_copies(trained_on: np.ndarray, images: torch.Tensor, origin: str) -> int:
+    """Count the copies of training images, and speak up if they are enough to flatter a score."""
+    if (copies := int(np.isin(digests(images), trained_on).sum())) >= COPIES_THAT_MATTER * len(images):
+        notice(
+            f"WARNING: {copies:,} of the {len(images):,} test images of {origin} ({copies / len(images):.0%}) are "
+            "exact copies of training images, so the accuracy on them is too high."
+        )
+    return copies
 
 
 def hold_out(count: int, held: int) -> tuple[np.ndarray, np.ndarray]:

@@ -14,13 +14,16 @@ from .reading import catalog
 from .reading.assemble import assemble
 from .reading.cache import default_root, places, read_public
 from .reading.detect import neighbourhood, read_path
+from .reading.memory import read_splits
+from .reading.pictures import decode_all
 
 NAMED_SOURCES = (*catalog.NAMES, "sample")
+IN_MEMORY = "<memory>"  # as data.source
 SAMPLE = Path(__file__).parent / "sample" / "sample.npz"
 TICK = 0.02  # seconds; file times are no finer than the kernel's clock
 SAMPLE_WARNING = (
     "WARNING: this run uses the bundled 4,000-image SAMPLE, not FashionMNIST, so its accuracy is far lower.\n"
-    "For the full set: allow the download, or `apt-get install dataset-fashion-mnist`, or pass --data.source PATH."
+    "For the full set: allow the download, or `apt-get install dataset-fashion-mnist`, or set data.source to its path."
 )
 
 
@@ -35,6 +38,8 @@ def load_source(
     if source == "sample":
         sample = assemble("sample", read_path(SAMPLE, other_splits=True), FASHION_CLASSES)
         return replace(sample, origin="the sample bundled with the package")
+    if source == IN_MEMORY:
+        raise InputError("this run's data came from memory. Pass it again: train(..., data=...)")
     if source not in catalog.NAMES:
         path = Path(source).expanduser().absolute()
         if not path.exists():
@@ -55,10 +60,17 @@ def load_source(
     return replace(assemble(source, parts, wanted.class_names), origin=f"IDX files in {origin}")
 
 
+def from_memory(data: Any) -> ImageSet:
+    parts = decode_all(read_splits(data), None, {})
+    return replace(assemble("the data in memory", parts), origin="none: the data was passed in")
+
+
 _last: dict[tuple[object, ...], tuple[ImageSet, list[str]]] = {}
 
 
-def remembered_source(source: str, root: str | None, download: bool, mirrors: Sequence[str] | None) -> ImageSet:
+def remembered_source(
+    source: str, root: str | None, download: bool, mirrors: Sequence[str] | None, fallback: bool = True
+) -> ImageSet:
     """Like `load_source`, but the last set is kept for as long as none of its files changes."""
     if source in catalog.NAMES:
         files = list(places(catalog.public_set(source), Path(root).expanduser() if root else default_root()))
@@ -75,7 +87,7 @@ def remembered_source(source: str, root: str | None, download: bool, mirrors: Se
             time.sleep(TICK)  # or a second write could get the time stamp of the first
         listener: Any = nullcontext([]) if source in catalog.NAMES else hushed()  # a download is shown as it goes
         with listener as notices:
-            images = load_source(source, root, download, mirrors)
+            images = load_source(source, root, download, mirrors, fallback)
         if images.name != "sample" or source == "sample":  # in place of a stand-in, the real set is tried again
             _last[key] = images, notices
     for text in notices:

@@ -15,7 +15,7 @@ def check_settings(h: Mapping[str, Any]) -> None:
         check_range(f"model.{name}", h[name], 0, 1000)
     for name in ("momentum", "warmup", "label_smoothing", "dropout"):
         check_range(f"model.{name}", h[name], 0, 1, below=True)
-    check_range("model.hidden_size", h["hidden_size"], 1)
+    check_range("model.hidden_size", h["hidden_size"], 1, 10**10, below=True)
     check_range("model.pixel_power", h["pixel_power"], 0.01, 4)
     if h["schedule"] not in ("constant", "linear"):
         raise InputError(f"model.schedule is {h['schedule']!r}; it must be constant or linear")

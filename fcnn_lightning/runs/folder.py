@@ -21,6 +21,7 @@ CHECKPOINT = "last.ckpt"
 METRICS = "metrics.csv"
 EVENTS = "events.out.tfevents"
 RESULT = "result.json"
+TEST_SET = "test.npz"  # of a run whose data came from memory
 DIVERGED = "diverged.txt"
 RUN_KEY = "fcnn_lightning"  # a checkpoint's entry for the format, the settings and the position
 DATA_KEY = "FashionMNISTDataModule"

@@ -3,15 +3,23 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image, ImageOps
+from torch.utils.data import Dataset
 
-from ..console import notice
-from ..data.reading.detect import form_of, read_path, split_of
-from ..data.reading.files import File, list_files
-from ..data.reading.pictures import decode
+from ..console import notice, option
+from ..data.reading.detect import read_path
+from ..data.reading.files import TAR, File, list_files, members
+from ..data.reading.folders import is_narrow
+from ..data.reading.memory import as_array, read_dataset, read_images
+from ..data.reading.names import form_of, names_under, split_in
+from ..data.reading.pictures import decode_all, open_file
+from ..data.reading.shading import Shading
 from ..errors import InputError, check_range
 from .trained import BATCH, Trained
 
@@ -21,7 +29,7 @@ MAX_DEPTH = 32
 
 @dataclass(frozen=True)
 class Prediction:
-    input: str  # a file, or `file#row` counted from 0
+    input: str  # a file, `file#row`, or `#row` in memory, counted from 0
     label: int
     class_name: str
     probability: float
@@ -32,11 +40,17 @@ def reraise(error: InputError) -> None:
 
 
 def predictions(
-    trained: Trained, inputs: Iterable[str | Path], top_k: int, invert: bool | None, on_error: OnError = reraise
+    trained: Trained, inputs: Any, top_k: int, invert: bool | None, on_error: OnError = reraise
 ) -> Iterator[Prediction]:
     """`top_k` predictions for each image, in the order of the inputs."""
     check_range("top_k", top_k, 1, len(trained.class_names))
-    return classify(trained, model_inputs(trained, inputs, invert, on_error), top_k)
+    is_one = isinstance(inputs, str | PathLike | Image.Image) or hasattr(inputs, "shape")
+    if isinstance(inputs, Dataset):
+        inputs = read_dataset(inputs)[0]
+    listed = [inputs] if is_one else list(inputs)
+    if listed and all(hasattr(item, "shape") for item in listed) and not is_one:
+        listed = [listed] if len({tuple(item.shape) for item in listed}) == 1 else listed  # one set, with one scale
+    return classify(trained, model_inputs(trained, listed, invert, on_error), top_k)
 
 
 def classify(trained: Trained, images: Iterator[tuple[str, np.ndarray]], top_k: int) -> Iterator[Prediction]:
@@ -48,44 +62,80 @@ def classify(trained: Trained, images: Iterator[tuple[str, np.ndarray]], top_k: 
 
 
 def model_inputs(
-    trained: Trained, inputs: Iterable[str | Path], invert: bool | None, on_error: OnError
+    trained: Trained, inputs: list[Any], invert: bool | None, on_error: OnError
 ) -> Iterator[tuple[str, np.ndarray]]:
-    inverted = 0
-    for path in (Path(given).expanduser() for given in inputs):
+    framing, shape, inverted = trained.framing, trained.image_shape, 0
+
+    def every_picture() -> Iterator[Image.Image]:
+        return (item for _, item in items(trained, inputs, lambda error: None) if isinstance(item, Image.Image))
+
+    shading = Shading(every_picture, framing.shading)
+    for name, item in items(trained, inputs, on_error):
+        if isinstance(item, np.ndarray):
+            yield name, framing.apply(item, shape, bool(invert))
+            continue
         try:
-            for name, grey, is_picture in read_input(path, on_error):
-                flip = is_picture and trained.framing.needs_inverting(grey) if invert is None else invert
-                if flip and invert is None and (inverted := inverted + 1) == 1:
-                    notice(f"{name} has the opposite ground to the training images: inverted. Override: --invert no")
-                yield name, trained.framing.apply(grey, trained.image_shape, flip)
+            grey = shading.grey(item, name)
         except InputError as error:
             on_error(error)
+            continue
+        flip = framing.needs_inverting(grey) if invert is None else invert
+        if flip and invert is None and (inverted := inverted + 1) == 1:
+            override = option("--invert no", "invert=False")
+            notice(f"{name} has the opposite ground to the training images: inverted. Override: {override}")
+        yield name, framing.prepare(grey, shape, flip)
     if inverted > 1:
         notice(f"{inverted:,} pictures were inverted.")
 
 
-def read_input(path: Path, on_error: OnError) -> Iterator[tuple[str, np.ndarray, bool]]:
-    """Each image at a path: its name, its grey pixels, and whether it comes from a picture file."""
-    if not path.exists():
-        raise InputError(f"{path} does not exist")
-    if path.is_dir() or path.suffix.lower() == ".zip":
-        found = {(form_of(file), split_of(file)) for file in list_files(path, MAX_DEPTH)}
-        # A stray table, such as the predictions being written, does not outrank the pictures beside it.
-        are_pictures = "pictures" in dict(found) and not any(
-            split for form, split in found if form not in ("pictures", None)
-        )
-        files: Iterable[File] = (file for file in list_files(path, MAX_DEPTH) if form_of(file) == "pictures")
-    else:
-        are_pictures, files = form_of(File(path)) in ("pictures", None), [File(path)]
-    if not are_pictures:
-        for rows in read_path(path, other_splits=False):
-            yield from ((f"{rows.origin}#{n}", image, False) for n, image in enumerate(rows.images))
-        return
-    for file in files:
+def items(trained: Trained, inputs: list[Any], on_error: OnError) -> Iterator[tuple[str, np.ndarray | Image.Image]]:
+    """Each image with its name: pictures as they are, and the rows of arrays and data files as grey bytes."""
+    for n, given in enumerate(inputs):
         try:
-            with file.open() as stream:
-                grey = decode(stream, file, np.asarray)
+            if isinstance(given, Image.Image):
+                yield f"#{n}", ImageOps.exif_transpose(given)
+            elif isinstance(given, str | PathLike):
+                yield from read_input(trained, Path(given).expanduser(), on_error)
+            else:
+                (rows,) = decode_all([read_images(as_batch(given, trained), "x", None, None)], None, {})
+                yield from ((f"#{n + row}", image) for row, image in enumerate(rows.images))
         except InputError as error:
             on_error(error)
-        else:
-            yield str(file), grey, True
+
+
+def as_batch(given: Any, trained: Trained) -> np.ndarray:
+    """An array of images, or of one image: flat, grey, or with its channels."""
+    array, (height, width) = as_array(given, "x"), trained.image_shape
+    is_one = array.ndim == 1 or (array.ndim == 2 and array.shape[1] != height * width)
+    in_colour = array.ndim == 3 and array.shape[1:] != (height, width) and array.shape[2] in (1, 3, 4)
+    return array[None] if is_one or in_colour else array
+
+
+def read_input(trained: Trained, path: Path, on_error: OnError) -> Iterator[tuple[str, np.ndarray | Image.Image]]:
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    in_tar = members(File(path)) if TAR.fullmatch(path.name) and path.is_file() else None
+
+    def files() -> Iterable[File]:
+        return list_files(path, MAX_DEPTH) if in_tar is None else in_tar
+
+    if path.is_dir() or path.suffix.lower() == ".zip" or in_tar is not None:
+        # A table, such as their labels or the predictions being written, does not outrank the pictures beside it.
+        data = (
+            file for file in files() if form_of(file) not in ("pictures", None) and split_in(names_under(file, path))
+        )
+        are_pictures = "pictures" in map(form_of, files()) and all(
+            form_of(file) == "CSV" and is_narrow(file) for file in data
+        )
+        pictures: Iterable[File] = (file for file in files() if form_of(file) == "pictures")
+    else:
+        are_pictures, pictures = form_of(File(path)) in ("pictures", None), files()
+    if not are_pictures:
+        for rows in read_path(path, other_splits=False, shading=trained.framing.shading):
+            yield from ((f"{rows.origin}#{n}", image) for n, image in enumerate(rows.images))
+        return
+    for file in pictures:
+        try:
+            yield str(file), open_file(file)
+        except InputError as error:
+            on_error(error)

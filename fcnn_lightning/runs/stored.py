@@ -1,6 +1,5 @@
 """A run folder, opened for reading. What is slow to import is imported by the method that needs it."""
 
-from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -73,18 +72,18 @@ class StoredRun:
     def class_names(self) -> list[str]:
         return self.trained.class_names
 
-    def evaluate(self, data: str | Path | None = None) -> "Evaluation":
-        """Score the run's own test set, or other labelled data."""
-        from .evaluation import score, test_rows
+    def evaluate(self, data: Any = None) -> "Evaluation":
+        """Score the run's own test set, or other labelled data: a path, `(x, y)` or a Dataset."""
+        from .evaluation import score
+        from .scored_data import other_test_set, own_test_set
 
-        return score(self.trained, *test_rows(self.trained, self.config, data))
+        if data is None:
+            return score(self.trained, *own_test_set(self.trained, self.path, self.config))
+        return score(self.trained, *other_test_set(self.trained, self.path, self.config, data))
 
-    def predict(
-        self, inputs: str | Path | Iterable[str | Path], top_k: int = 1, invert: bool | None = None
-    ) -> list[Prediction]:
-        """Classify pictures, folders or data files. `invert` overrides the detection of a light ground."""
-        paths = [inputs] if isinstance(inputs, str | Path) else inputs
-        return list(predictions(self.trained, paths, top_k, invert))
+    def predict(self, inputs: Any, top_k: int = 1, invert: bool | None = None) -> list[Prediction]:
+        """Classify paths, arrays, tensors or PIL images. `invert` overrides the detection of a light ground."""
+        return list(predictions(self.trained, inputs, top_k, invert))
 
     def export(self, output: str | Path, format: str | None = None) -> Path:
         """Write the model as one file, `onnx` or `pt2`; by default as the file's ending says."""

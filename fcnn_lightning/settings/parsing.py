@@ -17,7 +17,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
 
 from ..data.datamodule import FashionMNISTDataModule
-from ..data.sources import NAMED_SOURCES
+from ..data.sources import IN_MEMORY, NAMED_SOURCES
 from ..errors import InputError, check_range
 from ..model.assembly import check_settings
 from ..model.classifier import FCNNClassifier
@@ -188,7 +188,12 @@ def parse(*arguments: str) -> dict[str, Any]:
     try:
         return as_flat(parser().parse_args(list(arguments)))
     except (argparse.ArgumentError, TypeError, ValueError) as error:
+        if any("pytorch_lightning." in argument for argument in arguments):
+            advice = "Write lightning.pytorch in its place: the two packages' classes do not mix."
+            raise InputError(f"a class path names pytorch_lightning. {advice}") from error
         raise InputError(shorten(str(error))) from error
+    except RecursionError:
+        raise InputError("a setting is nested too deeply") from None
 
 
 def is_plain(key: str, value: Any) -> bool:
@@ -233,6 +238,11 @@ def from_python(
             del plain[key]
     settings = Base(config).with_overrides(plain)
     callbacks = [*objects.get("trainer.callbacks", []), *callbacks]
+    for given in callbacks:
+        if not isinstance(given, Callback):
+            raise InputError(
+                f"{given!r} is not a Callback of lightning.pytorch. Import from there, not from pytorch_lightning."
+            )
     return replace(settings, callbacks=callbacks, loggers=objects.get("trainer.logger", []))
 
 
@@ -247,7 +257,7 @@ def shorten(message: str) -> str:
 
 
 def checked(name: str, values: dict[str, Any]) -> Settings:
-    if values["data.source"] and values["data.source"] not in NAMED_SOURCES:
+    if values["data.source"] and values["data.source"] not in (*NAMED_SOURCES, IN_MEMORY):
         values = values | {"data.source": str(Path(values["data.source"]).expanduser().absolute())}
     settings = Settings(name, values)
     check_range("seed_everything", settings["seed_everything"], 0, 2**32 - 1)

@@ -1,6 +1,5 @@
 """Finding and reading YAML files as people write them."""
 
-import codecs
 import re
 from collections.abc import Hashable, Mapping
 from pathlib import Path
@@ -9,7 +8,9 @@ from typing import Any
 import yaml
 
 from ..errors import InputError
+from ..storage import as_text
 
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**22, 25_000, 30
 PACKAGE = Path(__file__).parents[1]
 PRESETS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"  # wheel or checkout
 
@@ -17,11 +18,34 @@ PRESETS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.par
 class Loader(yaml.SafeLoader):
     """Safe YAML without its surprises: 1e-3 is a number, 010 is ten, 1:30 is text, and no key comes twice."""
 
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.count = 0  # of values, with every alias spelled out
+        self.sizes: dict[int, int] = {}
+        self.trail: list[Any] = []  # the keys that lead here
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Refuse what would take minutes or overflow the stack, as it is read."""
+        event, before = self.peek_event(), self.count
+        self.trail.append(index)
+        if len(self.trail) > MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem=f"nested more than {MAX_DEPTH} deep", problem_mark=event.start_mark)
+        node = super().compose_node(parent, index)
+        self.count += self.sizes.get(id(node), MAX_VALUES) if isinstance(event, yaml.AliasEvent) else 1
+        if self.count > MAX_VALUES:
+            key = next((f" in {key.value}" for key in self.trail if isinstance(key, yaml.ScalarNode)), "")
+            problem = f"too many values{key}: the limit is {MAX_VALUES:,}, counting what anchors repeat"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+        self.sizes.setdefault(id(node), self.count - before)
+        self.trail.pop()
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        names = [key.value for key, _ in node.value]
-        for n, (key, _) in enumerate(node.value):
-            if key.value in names[:n]:
+        names = set()
+        for key, _ in node.value:
+            if (name := str(key.value)) in names:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            names.add(name)
         return super().construct_mapping(node, deep)
 
 
@@ -51,10 +75,10 @@ def find_config(name: str | Path, presets: Path = PRESETS) -> Path:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        raw = path.read_bytes()
-        encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        text = raw.decode(encoding, errors="replace").replace("\xa0", " ").expandtabs(2)
-        content = yaml.load(text, Loader)
+        with path.open("rb") as file:
+            if len(raw := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise yaml.MarkedYAMLError(problem=f"it is larger than the limit of {MAX_BYTES:,} bytes")
+        content = yaml.load(as_text(raw).replace("\xa0", " ").expandtabs(2), Loader)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}") from error
     except yaml.MarkedYAMLError as error:

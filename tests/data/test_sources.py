@@ -182,7 +182,7 @@ def test_junk_under_any_name_is_named(name, content):
 
 def test_an_npz_may_neither_lie_nor_hold_objects():
     np.savez("objects.npz", x_train=np.array([{}]), y_train=[0])
-    with pytest.raises(InputError, match="x_train cannot be read"):
+    with pytest.raises(InputError, match=r"x_train\.npy cannot be read"):
         load_source("objects.npz")
     with zipfile.ZipFile("lying.npz", "w") as archive, archive.open("x_train.npy", "w") as member:
         np.lib.format.write_array_header_1_0(member, {"descr": "<f8", "fortran_order": False, "shape": (10**6, 28, 28)})

@@ -1,30 +1,44 @@
 """Making a training set out of what the readers found: the splits, the classes and the name."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from ...console import notice
 from ...errors import InputError
-from ..images import FASHION_CLASSES, ImageSet, Rows, Split, class_positions, hold_out, plain_name
+from ..images import (
+    FASHION_CLASSES,
+    TEST_SHARE,
+    ImageSet,
+    Rows,
+    Split,
+    class_positions,
+    digests,
+    hold_out_test,
+    plain_name,
+    warn_of_copies,
+)
 from .catalog import is_fashion_mnist
 from .files import natural_order
 
-TEST_SHARE = 0.15
 MAX_CLASSES = 10_000
+WHERE_LABELS_GO = "They go in a column called label, an array or file called labels, or the names of pictures' folders."
+EMNIST = re.compile(r"emnist[-_](balanced|byclass|bymerge|digits|letters|mnist)[-_][^/]*(ubyte|csv)", re.IGNORECASE)
 
 
 def join(parts: Sequence[Rows]) -> Rows:
     """Labelled parts, such as shards, as one."""
     for part in parts:
         if part.labels is None:
-            raise InputError(f"{part.origin} has no labels: its label column or file is missing")
+            raise InputError(f"{part.origin} has no labels. {WHERE_LABELS_GO}")
         check_same_size(part, parts[0].images.shape[1:], parts[0].origin)
     if len(parts) == 1:
         return parts[0]
     images, labels = (np.concatenate([getattr(part, key) for part in parts]) for key in ("images", "labels"))
-    return Rows(", ".join(part.origin for part in parts), images, labels, parts[0].split, parts[0].names)
+    return replace(parts[0], origin=", ".join(part.origin for part in parts), images=images, labels=labels)
 
 
 def check_same_size(rows: Rows, shape: Sequence[int], owner: str) -> None:
@@ -38,7 +52,8 @@ def find_classes(rows: Rows) -> tuple[tuple[str, ...], tuple[int, ...]]:
     assert rows.labels is not None
     values = np.unique(rows.labels).tolist()
     if not 2 <= len(values) <= MAX_CLASSES:
-        raise InputError(f"{rows.origin} has {len(values):,} distinct label(s); training needs 2 to {MAX_CLASSES:,}")
+        needed = f"training needs 2 to {MAX_CLASSES:,}. {WHERE_LABELS_GO}"
+        raise InputError(f"{rows.origin} has {len(values):,} distinct label(s); {needed}")
     if rows.labels.dtype.kind == "i":
         return tuple(rows.names[v] if 0 <= v < len(rows.names) else str(v) for v in values), tuple(values)
     is_fashion = set(map(plain_name, values)) == set(map(plain_name, FASHION_CLASSES))
@@ -68,10 +83,15 @@ def assemble(name: str, parts: Sequence[Rows], class_names: Sequence[str] = ()) 
         check_same_size(test, train.images.shape[1:], train.origin)
         origin, splits = f"{train.origin}; {test.origin}", (as_split(train), as_split(test))
     else:
-        kept, held = hold_out(len(train.images), max(1, round(TEST_SHARE * len(train.images))))
-        notice(f"{train.origin} has no test split: a fixed {TEST_SHARE:.0%}, {len(held):,} images, is held out as one.")
-        whole = as_split(train)
-        origin, splits = train.origin, (whole[np.sort(kept)], whole[np.sort(held)])
-    if is_fashion_mnist(*splits):
+        origin, splits = train.origin, hold_out_test(as_split(train))
+        notice(f"{origin} has no test split: a fixed {TEST_SHARE:.0%}, {len(splits[1]):,} images, is held out as one.")
+    if not class_names and is_fashion_mnist(*splits):  # a named set has been checked already
         name, class_names = "fashion-mnist", FASHION_CLASSES
-    return ImageSet(name, origin, *splits, tuple(class_names) or names, numbers)
+    elif not class_names:
+        warn_of_copies(digests(splits[0].images), splits[1].images, name)
+    if transposed := bool(EMNIST.search(train.origin)):
+        notice(
+            "EMNIST is stored transposed, and is trained as it is. evaluate and predict turn upright pictures to "
+            "match; transpose them yourself for run.model, for an export, and in arrays."
+        )
+    return ImageSet(name, origin, *splits, tuple(class_names) or names, numbers, train.shading, transposed)

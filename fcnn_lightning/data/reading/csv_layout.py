@@ -36,11 +36,18 @@ def split_cells(line: str, delimiter: str) -> list[str]:
     return cells
 
 
-def find_layout(lines: Sequence[tuple[int, str]], file: object) -> Layout:
-    """`lines` are the first non-blank ones, with their numbers."""
+def find_delimiter(lines: Sequence[tuple[int, str]]) -> str:
     counts = {mark: sum(line.count(mark) for _, line in lines) for mark in ";\t|,"}
     # Commas come last: beside semicolons they are decimal commas.
-    delimiter = next(mark for mark, count in counts.items() if 2 * count >= max(counts.values()))
+    return next(mark for mark, count in counts.items() if 2 * count >= max(counts.values()))
+
+
+def find_layout(lines: Sequence[tuple[int, str]], file: object) -> Layout:
+    """`lines` are the first non-blank ones, with their numbers."""
+    if packed := next((number for number, line in lines if re.search(r"( +\d[\d.]*){16}", line[:2000])), None):
+        advice = "Give each pixel a column of its own, and keep only the label's column besides."
+        raise InputError(f"{file}, line {packed}: the pixels are separated by spaces, in one cell. {advice}")
+    delimiter = find_delimiter(lines)
     rows = [split_cells(line, delimiter) for _, line in lines]
     usual = median_high(len(row) for row in rows[len(rows) // 2 :])
     titles = next(n for n, row in enumerate(rows) if 2 * len(row) > usual or len(row) == usual or is_numbers(row))

@@ -1,18 +1,16 @@
 """CSV with one image a row, parsed by numpy a block at a time."""
 
-import codecs
 import csv
 import io
+import re
 import warnings
-from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, islice
-from typing import IO
 
 import numpy as np
 
 from ...console import notice
 from ...errors import InputError
+from ...storage import as_text
 from ..images import Rows
 from .csv_layout import Layout, find_layout, settle_label, split_cells
 from .files import MAX_FILE_BYTES, File, check_pixel_count
@@ -24,56 +22,53 @@ Line = tuple[int, str]
 
 
 def read(file: File, split: str | None) -> Rows:
-    labels: list[str] = []
-    numbers: list[int] = []
+    if not (lines := filled_lines(file)):
+        raise InputError(f"{file} holds no images")
 
     def locate(row: int) -> str:
-        return f"{file}, line {numbers[row]}"
+        return f"{file}, line {body[row][0]}"
 
-    pixels = Pixels(locate)
+    pixels, labels = Pixels(locate), []
     try:
-        with file.open() as stream:
-            lines = filled_lines(stream, file)
-            head = list(islice(lines, 100))
-            if not head:
-                raise InputError(f"{file} holds no images")
-            layout = find_layout(head, file)
-            if layout.label_is_guessed:
-                with file.open() as again:
-                    layout = settle_label(
-                        layout, (text for _, text in islice(filled_lines(again, file), layout.skip, None))
-                    )
-                notice(f"{file} has no column names: column {(layout.label or 0) + 1} is taken as the label.")
-            body = chain(head[layout.skip :], lines)
-            while block := list(islice(body, 1 + BLOCK_PIXELS // layout.width)):
-                numbers += [number for number, _ in block]
-                check_pixel_count(file, len(numbers) * len(layout.pixels))
-                labels += [label_of(line, layout, file) for line in block]
-                pixels.add(parse_pixels(block, layout, file))
+        layout = find_layout(lines[:100], file)
+        body = lines[layout.skip :]
+        if layout.label_is_guessed:
+            layout = settle_label(layout, (text for _, text in body))
+            notice(f"{file} has no column names: column {(layout.label or 0) + 1} is taken as the label.")
+        check_pixel_count(file, len(body) * len(layout.pixels))
+        for start in range(0, len(body), size := 1 + BLOCK_PIXELS // layout.width):
+            labels += [label_of(line, layout, file) for line in body[start : start + size]]
+            pixels.add(parse_pixels(body[start : start + size], layout, file))
     except csv.Error as error:
         raise InputError(f"{file} is not a CSV table: {error}") from error
     side = square_side(len(layout.pixels), file)
     return Rows(str(file), pixels.collected().reshape(-1, side, side), parse_labels(labels, locate), split)
 
 
-def filled_lines(stream: IO[bytes], file: File) -> Iterator[Line]:
-    is_utf16 = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    stream.seek(0)
-    text = io.TextIOWrapper(stream, "utf-16" if is_utf16 else "utf-8-sig", errors="surrogateescape")
-    total = 0
-    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE), ""), 1):
-        total += len(line)
-        if len(line) == MAX_LINE or total > MAX_FILE_BYTES:
-            raise InputError(f"{file}, line {number}: past the limit of {MAX_LINE:,} a line, {MAX_FILE_BYTES:,} in all")
-        if "\0" in line:
-            raise InputError(f"{file}, line {number}: binary data, not CSV text")
-        if line.lstrip(' \t\n,;|"\xa0\x1a'):
-            yield number, line
+def read_bytes(file: File) -> bytes:
+    """A block at a time, so that what is not a table is refused before it is unpacked whole."""
+    content = io.BytesIO()
+    with file.open() as stream:
+        while block := stream.read(MAX_LINE):
+            if not content.tell() and "\0" in as_text(block[:1024]):
+                raise InputError(f"{file}, line 1: binary data, not CSV text")
+            content.write(block)
+            if content.tell() > MAX_FILE_BYTES or (len(block) == MAX_LINE and not re.search(b"[\r\n]", block)):
+                raise InputError(f"{file} is past the limit of {MAX_LINE:,} bytes a line, {MAX_FILE_BYTES:,} in all")
+    return content.getvalue()
+
+
+def filled_lines(file: File) -> list[Line]:
+    """Those that are not blank, with their numbers."""
+    lines = as_text(read_bytes(file)).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    return [(number, line) for number, line in enumerate(lines, 1) if line.lstrip(' \t,;|"\xa0\x1a')]
 
 
 def label_of(line: Line, layout: Layout, file: File) -> str:
     """Check a line's length, and return its label."""
     number, text = line
+    if "\0" in text:
+        raise InputError(f"{file}, line {number}: binary data, not CSV text")
     if '"' in text or text.count(layout.delimiter) != layout.width - 1:
         cells = split_cells(text, layout.delimiter)
         if len(cells) > layout.width or len(cells) <= max(layout.pixels):
@@ -82,14 +77,7 @@ def label_of(line: Line, layout: Layout, file: File) -> str:
         cells += [""] * (layout.width - len(cells))
     else:
         cells = text.split(layout.delimiter, (layout.label or 0) + 1)
-    label = "" if layout.label is None else cells[layout.label].strip()
-    if not label.isascii():
-        raw = label.encode(errors="surrogateescape")
-        try:
-            return raw.decode()
-        except UnicodeDecodeError:  # what Excel on Windows writes
-            return raw.decode("cp1252", errors="replace")
-    return label
+    return "" if layout.label is None else cells[layout.label].strip()
 
 
 def parse_pixels(block: list[Line], layout: Layout, file: File) -> np.ndarray:

@@ -1,13 +1,17 @@
-"""Files on disk, in a zip or gzipped, behind one interface; and the size limits of every reader."""
+"""Files on disk, in archives or gzipped, behind one interface; and the size limits of every reader."""
 
 import gzip
+import io
+import lzma
 import os
 import re
+import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,40 +20,49 @@ from ...errors import InputError
 MAX_PIXELS = 2 * 2**30  # 2.7 million images of 28x28
 MAX_FILE_BYTES = 8 * 2**30
 MAX_DEPTH = 4
+TAR = re.compile(r".*\.(tar(\.(gz|bz2|xz))?|tgz)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class File:
-    path: Path  # for a member of a zip: the zip's path, then the member's
-    member: tuple[zipfile.ZipFile, zipfile.ZipInfo] | None = None
+    path: Path  # for a member of an archive: the archive's path, then the member's
+    member: tuple[Callable[[], IO[bytes]], int] | None = None  # how to open it, and its size
 
     def __str__(self) -> str:
         return str(self.path)
 
     @property
     def size(self) -> int:
-        return self.member[1].file_size if self.member else self.path.stat().st_size
+        with reading(self):
+            return self.member[1] if self.member else self.path.stat().st_size
+
+    def raw(self) -> Any:
+        if self.size > MAX_FILE_BYTES:
+            raise InputError(f"{self} has {self.size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
+        return self.member[0]() if self.member else self.path.open("rb")
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """The content, decompressed. A failure while it is read becomes an error that names the file."""
-        try:
-            if self.size > MAX_FILE_BYTES:
-                raise InputError(f"{self} has {self.size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
-            with ExitStack() as stack:
-                stream: Any = self.member[0].open(self.member[1]) if self.member else self.path.open("rb")
-                head = stack.enter_context(stream).peek(64)[:64]
-                if not head:
-                    raise InputError(f"{self} is empty. Fetch it again.")
-                if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
-                    raise InputError(f"{self} is a web page, not data: its download failed. Fetch it again.")
-                if head.startswith(b"\x1f\x8b"):
-                    stream = stack.enter_context(gzip.open(stream))
-                yield stream
-        except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
-            raise InputError(f"{self} is cut off or damaged ({error}). Fetch it again.") from error
-        except (OSError, RuntimeError, UnicodeError) as error:  # zipfile raises RuntimeError for a password
-            raise InputError(f"{self} cannot be read: {getattr(error, 'strerror', None) or error}") from error
+        with reading(self), ExitStack() as stack:
+            head = (stream := stack.enter_context(self.raw())).peek(64)[:64]
+            if not head:
+                raise InputError(f"{self} is empty. Fetch it again.")
+            if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
+                raise InputError(f"{self} is a web page, not data: its download failed. Fetch it again.")
+            if head.startswith(b"\x1f\x8b"):
+                stream = stack.enter_context(gzip.open(stream))
+            yield stream
+
+
+@contextmanager
+def reading(what: object) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile, tarfile.TarError) as error:
+        raise InputError(f"{what} is cut off or damaged ({str(error).splitlines()[0]}). Fetch it again.") from error
+    except (OSError, RuntimeError) as error:  # zipfile raises RuntimeError for a password
+        raise InputError(f"{what} cannot be read: {getattr(error, 'strerror', None) or error}") from error
 
 
 def check_pixel_count(where: object, count: int) -> None:
@@ -66,21 +79,35 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
-def list_files(path: Path, depth: int = MAX_DEPTH) -> Iterator[File]:
-    """The files at or under a path, in natural order, with those inside zips."""
-    try:
-        if path.is_dir():
-            for name in sorted(os.listdir(path), key=natural_order) if depth else []:
-                if not is_hidden(name):
-                    yield from list_files(path / name, depth - 1)
-        elif path.suffix.lower() == ".zip":
-            archive = zipfile.ZipFile(path)
-            for info in sorted(archive.infolist(), key=lambda info: natural_order(info.filename)):
-                if not info.is_dir() and not any(map(is_hidden, Path(info.filename).parts)):
-                    yield File(path / info.filename.lstrip("/"), (archive, info))
+def members(archive: File) -> list[File]:
+    """Of a tar, or of a zip, which an .npz is too."""
+    found: dict[str, Any] = {}
+    with archive.open() as stream:
+        if TAR.fullmatch(archive.path.name):  # read at once: a compressed tar has no quick way to a member
+            tar, total = tarfile.open(fileobj=stream), 0  # noqa: SIM115
+            for entry in filter(tarfile.TarInfo.isfile, tar):
+                if (total := total + entry.size) > MAX_FILE_BYTES:
+                    raise InputError(f"{archive} unpacks to more than the limit of {MAX_FILE_BYTES:,} bytes")
+                content = tar.extractfile(entry).read()  # type: ignore[union-attr]
+                found[entry.name] = lambda content=content: io.BufferedReader(io.BytesIO(content)), entry.size
         else:
-            yield File(path)
-    except zipfile.BadZipFile as error:
-        raise InputError(f"{path} is cut off or not a zip file. Fetch it again.") from error
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}") from error
+            zipped = zipfile.ZipFile(archive.raw() if archive.member else archive.path)
+            found = {i.filename: (partial(zipped.open, i), i.file_size) for i in zipped.infolist() if not i.is_dir()}
+    names = [name for name in sorted(found, key=natural_order) if not any(map(is_hidden, Path(name).parts))]
+    return [File(archive.path / name.lstrip("/"), found[name]) for name in names]
+
+
+def walk(path: Path, depth: int = MAX_DEPTH) -> Iterator[Path]:
+    """The files at or under a path, in natural order."""
+    if not path.is_dir():
+        yield path
+    elif depth:
+        with reading(path):
+            names = sorted(os.listdir(path), key=natural_order)
+        yield from (file for name in names if not is_hidden(name) for file in walk(path / name, depth - 1))
+
+
+def list_files(path: Path, depth: int = MAX_DEPTH) -> Iterator[File]:
+    """Likewise, with the files inside zips."""
+    for file in map(File, walk(path, depth)):
+        yield from members(file) if file.path.suffix.lower() == ".zip" else [file]

@@ -1,9 +1,10 @@
-"""Picture files, and folders of them with one subfolder a class."""
+"""Pictures as grey bytes of one size."""
 
-import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import IO
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -12,39 +13,60 @@ from ...console import notice
 from ...errors import InputError
 from ..images import Rows
 from .files import File, check_pixel_count
-from .values import parse_labels
+from .shading import Shading
 
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # not EPS, which Pillow hands to Ghostscript
-# HEIC and AVIF cannot be read, but count as pictures so that they are named and not passed over.
-SUFFIX = re.compile(r"\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|p[gp]m|heic|avif)")
 Adapt = Callable[[np.ndarray], np.ndarray] | None  # brings a decoded picture to a given size
 MAX_SIDE = 64  # pictures of mixed sizes, and photos, are brought down to this
 PHOTO_SIDE = 256
 
 
-def decode(stream: IO[bytes], where: object, adapt: Adapt) -> np.ndarray:
-    """A picture as upright grey bytes."""
+@dataclass(frozen=True)
+class Undecoded:
+    """Rows whose pictures wait until those of all splits are known."""
+
+    origin: str
+    count: int
+    picture: Callable[[int], tuple[Image.Image, object]]  # a row's picture, and its place for messages
+    labels: np.ndarray | None
+    split: str | None
+    names: Sequence[str] = ()
+
+
+def open_picture(stream: IO[bytes], where: object) -> Image.Image:
+    """Upright, and fully read."""
     try:
-        picture = ImageOps.exif_transpose(Image.open(stream, formats=FORMATS))
-        assert picture is not None
-        if picture.mode.startswith("I"):  # 16 bits, which Pillow would clip
-            wide = np.array(picture)
-            grey = (wide >> 8 if wide.max() > 255 else wide).clip(0, 255).astype(np.uint8)
-        else:
-            grey = flatten_alpha(picture) if picture.has_transparency_data else np.array(picture.convert("L"))
+        picture = Image.open(stream, formats=FORMATS)
+        ImageOps.exif_transpose(picture, in_place=True)
+        return picture
     except Image.UnidentifiedImageError as error:
         raise InputError(f"{where} is not a picture in one of these formats: {', '.join(FORMATS)}") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"{where} is a damaged or oversized picture: {error}") from error
-    return (adapt or shrink_photo)(grey)
 
 
-def flatten_alpha(picture: Image.Image) -> np.ndarray:
-    """Put a cut-out on the ground, black or white, that it stands out from."""
-    grey, alpha = picture.convert("RGBA").convert("LA").split()
-    shown = np.array(grey)[np.array(alpha) > 0]
-    ground = Image.new("L", picture.size, 255 if shown.size and shown.mean() < 128 else 0)
-    return np.array(Image.composite(grey, ground, alpha))
+def open_file(file: File) -> Image.Image:
+    with file.open() as stream:
+        return open_picture(stream, file)
+
+
+def decode_all(parts: Sequence[Rows | Undecoded], adapt: Adapt, known: dict[str, Any]) -> list[Rows]:
+    """Pictures go through `adapt`, or else are fitted to the size of the first part, the training rows."""
+
+    def every_picture() -> Iterator[Image.Image]:
+        return (part.picture(row)[0] for part in parts if isinstance(part, Undecoded) for row in range(part.count))
+
+    shading, decoded = Shading(every_picture, known), []
+    for part in parts:
+        if isinstance(part, Undecoded):
+            pictures, pixels = [], 0
+            for row in range(part.count):
+                pictures.append((adapt or shrink_photo)(shading.grey(*part.picture(row))))
+                check_pixel_count(part.origin, pixels := pixels + pictures[-1].size)
+            part = Rows(part.origin, stack(pictures, part.origin), part.labels, part.split, part.names, shading.used)
+        decoded.append(part)
+        adapt = adapt or partial(fit, shape=decoded[0].images.shape[1:])
+    return decoded
 
 
 def border(grey: np.ndarray) -> np.ndarray:
@@ -80,13 +102,3 @@ def stack(pictures: list[np.ndarray], origin: str) -> np.ndarray:
         notice(f"{origin}: the pictures have {len(sizes)} sizes; all are fitted into {shape[1]}x{shape[0]}.")
         pictures = [fit(picture, shape) for picture in pictures]
     return np.array(pictures, dtype=np.uint8)
-
-
-def read(files: Sequence[File], origin: str, split: str | None, adapt: Adapt) -> Rows:
-    pictures, pixels = [], 0
-    for file in files:
-        with file.open() as stream:
-            pictures.append(decode(stream, file, adapt))
-        check_pixel_count(origin, pixels := pixels + pictures[-1].size)
-    labels = parse_labels([file.path.parent.name for file in files], lambda row: str(files[row]))
-    return Rows(origin, stack(pictures, origin), labels, split)

@@ -1,0 +1,100 @@
+"""The labelled images that a run is scored on."""
+
+import io
+import zipfile
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..console import hushed, notice, option
+from ..data.images import ImageSet, Split, class_positions, digests, warn_of_copies
+from ..data.reading.assemble import check_same_size, join
+from ..data.reading.detect import read_path
+from ..data.reading.memory import read_splits
+from ..data.reading.pictures import decode_all
+from ..data.sources import IN_MEMORY, NAMED_SOURCES, load_source, remembered_source
+from ..errors import InputError
+from ..storage import write_atomically
+from .folder import TEST_SET
+from .trained import Trained
+
+
+def keep_test_set(folder: Path, images: ImageSet) -> None:
+    """Data from memory cannot be read again, so its run keeps the test rows, and the digests of the others."""
+    test = {"x": images.test.images.numpy(), "y": images.test.labels.numpy()}
+    np.savez(content := io.BytesIO(), **test, trained_on=digests(images.train.images), of=images.fingerprint)  # type: ignore[arg-type]
+    write_atomically(folder / TEST_SET, content.getbuffer())
+
+
+def own_data(trained: Trained, folder: Path, config: Mapping[str, Any], download: bool) -> tuple[str, Split, Any]:
+    """The name and the test split of the run's data, and a function that gives the training images' digests."""
+    if (source := str(config.get("data.source"))) == IN_MEMORY:
+        try:
+            kept = dict(np.load(folder / TEST_SET))
+            if str(kept["of"]) == trained.fingerprint:
+                return (
+                    "the data in memory",
+                    Split(*map(torch.from_numpy, (kept["x"], kept["y"]))),
+                    lambda: kept["trained_on"],
+                )
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            pass
+        raise InputError(f"{folder / TEST_SET} is missing or damaged, and the same train() call writes it again")
+    # The folder may be a stranger's: its mirrors are not used, and its cache folder only if that is there.
+    with hushed():
+        images = remembered_source(source, cache_of(config), download, None, fallback=False).as_stored(
+            trained.fingerprint
+        )
+    if images.fingerprint != trained.fingerprint:
+        raise InputError(f"{source} no longer holds the images that the run was made with")
+    return images.name, images.test, lambda: digests(images.train.images)
+
+
+def cache_of(config: Mapping[str, Any]) -> str | None:
+    root = str(config.get("data.root") or "")
+    return root if root and Path(root).expanduser().is_dir() else None
+
+
+def own_test_set(trained: Trained, folder: Path, config: Mapping[str, Any]) -> tuple[str, Split, int | None]:
+    try:
+        name, test, trained_on = own_data(trained, folder, config, bool(config.get("data.download", True)))
+    except InputError as error:
+        advice = f"Name the test data with {option('--data', 'run.evaluate(data)')}."
+        raise InputError(f"the test data cannot be read: {error}. {advice}") from error
+    return name, test, None if name in NAMED_SOURCES else warn_of_copies(trained_on(), test.images, name)
+
+
+def other_test_set(
+    trained: Trained, folder: Path, config: Mapping[str, Any], data: Any
+) -> tuple[str, Split, int | None]:
+    """The data's test split if it has one, and else all of it. Pictures are prepared as for predicting."""
+
+    def adapt(grey: np.ndarray) -> np.ndarray:
+        return trained.framing.prepare(grey, trained.image_shape)
+
+    if isinstance(data, str) and data in NAMED_SOURCES:
+        images = load_source(data, cache_of(config), bool(config.get("data.download", True)), fallback=False)
+        if images.image_shape != trained.image_shape or list(images.class_labels) != trained.class_labels:
+            raise InputError(f"{data} has another image size or other classes than the model")
+        name, test = images.name, images.test
+    else:
+        if isinstance(data, str | PathLike):
+            parts = read_path(Path(data).expanduser(), other_splits=False, adapt=adapt, shading=trained.framing.shading)
+        else:
+            parts = decode_all(read_splits(data), adapt, trained.framing.shading)
+        labelled = [part for part in parts if part.labels is not None] or parts
+        rows = join([part for part in labelled if part.split == "test"] or labelled)
+        check_same_size(rows, trained.image_shape, "the model")
+        assert rows.labels is not None
+        labels = class_positions(rows.labels, trained.class_names, trained.class_labels, rows.origin)
+        name, test = rows.origin, Split(torch.from_numpy(rows.images), labels)
+    try:
+        trained_on = own_data(trained, folder, config, download=False)[2]()
+    except InputError as error:
+        notice(f"Copies of training images among these could not be looked for: {error}.")
+        return name, test, None
+    return name, test, warn_of_copies(trained_on, test.images, name)

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .api import Run, train
+    from .api import Run, compare_runs, train
     from .benchmark.suite import run_benchmark
     from .data.datamodule import FashionMNISTDataModule
     from .diagnosis.session import diagnose_call
@@ -21,6 +21,7 @@ _HOMES = {
     "InputError": "errors",
     "Run": "api",
     "RunFailed": "errors",
+    "compare_runs": "api",
     "diagnose_call": "diagnosis.session",
     "run_benchmark": "benchmark.suite",
     "run_sweep": "sweeps.runner",
@@ -33,6 +34,7 @@ __all__ = [
     "InputError",
     "Run",
     "RunFailed",
+    "compare_runs",
     "diagnose_call",
     "run_benchmark",
     "run_sweep",

@@ -10,7 +10,8 @@ usage: python -m fcnn_lightning.COMMAND [--help]
   predict   classify pictures or a data set
   export    write a run as one ONNX or PT2 file
   report    write an HTML page about a run or a sweep
-  sweep     train a grid of settings over several seeds, and compare them
+  sweep     train a grid or a search of settings over several seeds, and compare them
+  compare   put any runs in one table and one figure
   diagnose  say why your own training script is slow
   bench     measure this machine against the alternatives"""
 

@@ -1,19 +1,41 @@
 """`train`, and the `Run` that it returns. What is slow to import is imported by the call that needs it."""
 
 import html
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .console import hushed
+from .data.sources import IN_MEMORY, from_memory
+from .errors import check_range
 from .hardware import is_main_process
+from .model.own_net import NetMaker, import_net
+from .runs.folder import CHECKPOINT
 from .runs.stored import StoredRun
+from .settings.yaml_files import flatten
 
 if TYPE_CHECKING:
     from lightning import Callback
     from matplotlib.figure import Figure
 
+    from .reports.comparison import Comparison
+
 
 class Run(StoredRun):
+    _data: Any = None  # what `train` was given
+
+    def extend(self, epochs: int, *, data: Any = None, verbose: bool = True) -> "Run":
+        """Train more epochs, into a new folder beside this one. A schedule is stretched over the new total."""
+        check_range("epochs", epochs, 1)
+        done, config = self.result["epochs"], self.config
+        self.trained  # noqa: B018  # refuses a run that lacks its weights, or a net of the user's own
+        more = {"trainer.max_epochs": done + epochs, "trainer.max_steps": -1, "trainer.max_time": None}
+        more |= {"ckpt_path": str((self.path / CHECKPOINT).absolute()), "net": None}
+        folder = self.path.resolve().with_name(f"{self.path.resolve().name}+{epochs}")
+        data = self._data if data is None else data
+        return train(None, config | more, run_dir=folder, net=self._net, data=data, verbose=verbose)
+
     def summary(self) -> str:
         from .reports.summary import summary
 
@@ -44,16 +66,33 @@ def train(
     *,
     run_dir: str | Path | None = None,
     callbacks: Sequence["Callback"] = (),
+    net: NetMaker | str | None = None,
+    data: Any = None,
+    verbose: bool = True,
 ) -> Run:
     """Train with a preset or a YAML file, and dotted overrides such as `{"model.lr": 0.2}`.
 
-    The same call again resumes the run, or returns it if it is finished. Raises InputError or RunFailed.
+    `net` is a net of your own: a class, a function without arguments, or an instance, which is copied. `data` is
+    `(x, y)`, `((x, y), (x_test, y_test))` or a torch Dataset. The same call again resumes the run, or returns it if it
+    is finished. Raises InputError or RunFailed.
     """
     from .settings.parsing import from_python
     from .training.launch import launch
 
-    overrides = dict(overrides or {}) | ({"run_dir": str(run_dir)} if run_dir else {})
-    run = Run(launch(from_python(config, overrides, callbacks)))
-    if is_main_process():
+    overrides = flatten(overrides or {}) | ({"run_dir": str(run_dir)} if run_dir else {})
+    overrides |= {} if data is None else {"data.source": IN_MEMORY}
+    with nullcontext() if verbose else hushed():
+        settings = from_python(config, overrides, callbacks).with_net(import_net(net) if isinstance(net, str) else net)
+        run = Run(launch(settings, None if data is None else from_memory(data), verbose), settings.net)
+    run._data = data
+    if verbose and is_main_process():
         print(run.summary())
     return run
+
+
+def compare_runs(paths: str | Path | StoredRun | Iterable[str | Path | StoredRun]) -> "Comparison":
+    """One table and overlaid curves for runs, or folders of runs. Runs that differ only in seed are one row."""
+    from .reports.loose_runs import compare
+
+    listed = [paths] if isinstance(paths, str | Path | StoredRun) else paths
+    return compare([path.path if isinstance(path, StoredRun) else Path(path).expanduser() for path in listed])

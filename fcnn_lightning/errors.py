@@ -21,6 +21,10 @@ class Diverged(RunFailed):
     """The loss or the weights are no longer finite."""
 
 
+class OutOfMemory(RunFailed):
+    """On the card or on the host."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal stopped training, and the state was saved."""
 

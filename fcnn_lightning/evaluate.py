@@ -9,11 +9,12 @@ from .console import run_command
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m fcnn_lightning.evaluate", description=__doc__)
-    parser.add_argument("run", help="a run folder")
+    parser.add_argument("run", help="a run folder, or a checkpoint")
     parser.add_argument("--data", metavar="PATH", help="other labelled data; by default the run's own test set")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--net", metavar="MODULE:NAME", help="the net, if the run trained one of your own")
     args = parser.parse_args()
-    scores = Run.open(args.run).evaluate(args.data)
+    scores = Run.open(args.run, args.net).evaluate(args.data)
     print(json.dumps(scores.as_dict()) if args.json else scores)
 
 

@@ -8,11 +8,12 @@ from .console import run_command
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m fcnn_lightning.export", description=__doc__)
-    parser.add_argument("run", help="a run folder")
+    parser.add_argument("run", help="a run folder, or a checkpoint")
     parser.add_argument("--format", choices=["onnx", "pt2"], help="by default, the ending of the output")
     parser.add_argument("--output", metavar="FILE", required=True)
+    parser.add_argument("--net", metavar="MODULE:NAME", help="the net, if the run trained one of your own")
     args = parser.parse_args()
-    print(Run.open(args.run).export(args.output, args.format))
+    print(Run.open(args.run, args.net).export(args.output, args.format))
 
 
 if __name__ == "__main__":

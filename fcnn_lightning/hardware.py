@@ -41,8 +41,10 @@ class Hardware:
 
 
 def has_native_bf16(device: torch.device) -> bool:
-    # is_bf16_supported() counts emulation, and says yes on a T4. On most CPUs bf16 is many times slower than fp32.
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    """Emulated, it is many times slower than fp32. cuda.is_bf16_supported() counts emulation, and says yes on a T4."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
 
 
 def choose_hardware(accelerator: Any, devices: Any, precision: Any, strict: bool = False, nodes: int = 1) -> Hardware:
@@ -56,17 +58,21 @@ def choose_hardware(accelerator: Any, devices: Any, precision: Any, strict: bool
     chosen = parse_devices(devices, cards)
     device = torch.device("cuda", chosen[0]) if cards else torch.device("cpu")
 
-    lack = None
+    possible = has_native_bf16(device) if precision == "bf16-mixed" else bool(cards)
+    used, lack = precision if possible else "32-true", None
     if not cards and accelerator in ("gpu", "cuda"):
-        lack = "No CUDA GPU was found", "the CPU in fp32"
-    elif not cards and precision != "32-true":
-        lack = f"{precision} needs a GPU", "fp32 on the CPU"
-    elif precision == "bf16-mixed" and not has_native_bf16(device):
+        lack = "No CUDA GPU was found", f"the CPU in {'fp32' if used == '32-true' else 'bf16'}"
+    elif not cards and used != precision:
+        lack = (
+            f"{precision} needs a GPU" + " or a CPU with native bf16" * (precision == "bf16-mixed"),
+            "fp32 on the CPU",
+        )
+    elif used != precision:
         lack = f"{device_name(device)} has no native bf16", "fp32"
     if lack and strict:
         raise InputError(f"{lack[0]}, and strict is set. {COLAB_MENU}")
     fallback = lack and f"{lack[0]}: using {lack[1]}. {COLAB_MENU}"
-    return Hardware(device, chosen if cards else len(chosen), "32-true" if lack else precision, nodes, fallback)
+    return Hardware(device, chosen if cards else len(chosen), used, nodes, fallback)
 
 
 def parse_devices(devices: Any, cards: int) -> list[int]:
@@ -147,6 +153,10 @@ def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return psutil.virtual_memory().total
+
+
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
 
 
 def memory_in_use(device: torch.device) -> int:

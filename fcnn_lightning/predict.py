@@ -29,13 +29,14 @@ def print_json(rows: Iterable[Prediction]) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m fcnn_lightning.predict", description=__doc__)
-    parser.add_argument("run", help="a run folder")
+    parser.add_argument("run", help="a run folder, or a checkpoint")
     parser.add_argument(
         "inputs", nargs="+", metavar="INPUT", help="a picture, a folder, or anything that --data.source reads"
     )
     parser.add_argument("--top_k", type=int, default=1, help="rows for each input, the likeliest class first")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--invert", choices=["auto", "yes", "no"], default="auto", help="swap dark and light")
+    parser.add_argument("--net", metavar="MODULE:NAME", help="the net, if the run trained one of your own")
     args = parser.parse_intermixed_args()
     status = 0
 
@@ -44,7 +45,7 @@ def main() -> int:
         notice(f"error: {error}")
         status = 2
 
-    trained = Run.open(args.run).trained
+    trained = Run.open(args.run, args.net).trained
     rows = predictions(trained, args.inputs, args.top_k, {"yes": True, "no": False}.get(args.invert), skip)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for file names that are not UTF-8
     (print_json if args.json else print_csv)(rows)

@@ -5,15 +5,18 @@ from pathlib import Path
 
 from .api import Run
 from .console import run_command
-from .sweeps.results import SWEEP_MANIFEST, Sweep
+from .runs.folder import MANIFEST, SWEEP_MANIFEST
+from .sweeps.results import Sweep
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m fcnn_lightning.report", description=__doc__)
     parser.add_argument("folder", metavar="RUN_OR_SWEEP", type=Path)
     parser.add_argument("--output", metavar="FILE", help="by default report.html in that folder")
+    parser.add_argument("--net", metavar="MODULE:NAME", help="the net, if the run trained one of your own")
     args = parser.parse_args()
-    subject = Sweep.open(args.folder) if (args.folder / SWEEP_MANIFEST).exists() else Run.open(args.folder)
+    is_sweep = (args.folder / SWEEP_MANIFEST).exists() or any(args.folder.glob(f"*seed=*/{MANIFEST}"))
+    subject = Sweep.open(args.folder, args.net) if is_sweep else Run.open(args.folder, args.net)
     print(subject.report(args.output))
 
 

@@ -1,4 +1,4 @@
-"""Train a grid of settings over several seeds, and compare them. The same command again runs only what is missing."""
+"""Train a grid, variants or a search over several seeds, and compare them. Again, it runs only what is missing."""
 
 import argparse
 import os
@@ -10,7 +10,9 @@ from .sweeps.runner import run_sweep
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m fcnn_lightning.sweep", description=__doc__)
-    parser.add_argument("--config", required=True, help="a sweep file, or the name of a shipped one (depth)")
+    parser.add_argument(
+        "--config", required=True, help="a sweep file, or the name of a shipped one (depth, course, search)"
+    )
     parser.add_argument("--sweep_dir", metavar="DIR", help="by default sweeps/<the file's name>")
     parser.add_argument("--max_seconds", type=float, help="a time budget: the trial that is running is saved")
     args = parser.parse_args()

@@ -7,7 +7,8 @@ from fcnn_lightning.hardware import choose_hardware, tf32
 BACKENDS = (torch.backends.cuda, torch.backends.mkldnn) if hasattr(torch.backends, "fp32_precision") else ()
 
 
-def pretend(monkeypatch, capability):
+def pretend(monkeypatch, capability, cpu_bf16=False):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: cpu_bf16)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: capability is not None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
@@ -30,6 +31,13 @@ def test_lesser_hardware_falls_back_to_fp32_unless_strict(monkeypatch, capabilit
     assert "Change runtime type" in hardware.fallback
     with pytest.raises(InputError, match="strict"):
         choose_hardware("gpu", 1, "bf16-mixed", strict=True)
+
+
+@pytest.mark.parametrize(("asked", "used"), [("bf16-mixed", "bf16-mixed"), ("16-mixed", "32-true")])
+def test_a_cpu_with_native_bf16_runs_it_as_asked(monkeypatch, asked, used):
+    pretend(monkeypatch, None, cpu_bf16=True)
+    assert choose_hardware("gpu", 1, asked).precision == used
+    assert (choose_hardware("auto", 1, asked).fallback is None) == (asked == used)
 
 
 def switches():

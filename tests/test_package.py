@@ -14,7 +14,7 @@ from .commands import call, python
 from .data.writers import png, put
 from .recipes import ROOT, SMALL, flags
 
-COMMANDS = ("fit", "evaluate", "predict", "export", "report", "sweep", "diagnose", "bench")
+COMMANDS = ("fit", "evaluate", "predict", "export", "report", "sweep", "compare", "diagnose", "bench")
 FLOORS = [
     {"errors"},
     {"hardware", "console", "storage"},

@@ -1,7 +1,7 @@
 """The LightningDataModule: batches of raw uint8 images (n, height, width) and their labels."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -20,6 +20,10 @@ from .sources import load_source
 from .steps import Augmentation, EvaluationSteps, TrainingSteps
 
 EVALUATION_BATCH = 2500
+
+
+def no_members(first: int) -> None:
+    return None
 
 
 class RowNumbers(NamedTuple):
@@ -60,6 +64,8 @@ class FashionMNISTDataModule(LightningDataModule):
             seed: Of the order and the augmentation; by default that of seed_everything, or 0.
         """
         super().__init__()
+        source, root = str(source), root and str(root)
+        self.save_hyperparameters(logger=False)
         check_range("data.batch_size", batch_size, 1, 10**10, below=True)
         check_range("data.val_size", 0 if val_size == "auto" else val_size, 0)
         check_range("data.num_workers", 0 if num_workers == "auto" else num_workers, 0, 256)
@@ -75,8 +81,33 @@ class FashionMNISTDataModule(LightningDataModule):
         self.batch_size, self.val_size, self.resident, self.num_workers = batch_size, val_size, resident, num_workers
         self.augmentation = Augmentation(flip, shift, shift_share)
         self.seed = seed
+        self.member_seeds: Callable[[int], list[int] | None] = no_members  # set by a module with a stack
+        self._epochs = 0  # for a plain loop, in which nobody else counts them
         self.edges: Sequence[int] | None = None  # set by the fast path, which takes the batches between two at once
         self._placed: dict[tuple[torch.device, bool], Split] = {}
+
+    @classmethod
+    def load_from_checkpoint(
+        cls,
+        checkpoint_path: Any,
+        map_location: Any = None,
+        hparams_file: Any = None,
+        weights_only: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        """With the run's own settings. In an older checkpoint, they are only in the run's identity."""
+        checkpoint = torch.load(checkpoint_path, map_location="meta", weights_only=weights_only is not False)
+        if hasattr(checkpoint_path, "seek"):
+            checkpoint_path.seek(0)
+        if cls.CHECKPOINT_HYPER_PARAMS_KEY not in checkpoint and "fcnn_lightning" in checkpoint:
+            identity = checkpoint["fcnn_lightning"]["identity"]
+            known = {key.removeprefix("data."): value for key, value in identity.items() if key.startswith("data.")}
+            known |= {
+                "source": checkpoint["FashionMNISTDataModule"]["name"],
+                "seed": identity.get("seed_everything", 0),
+            }
+            kwargs = known | kwargs
+        return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, weights_only, **kwargs)
 
     @cached_property
     def images(self) -> ImageSet:
@@ -121,10 +152,8 @@ class FashionMNISTDataModule(LightningDataModule):
 
     def train_dataloader(self) -> Any:
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
-        position = self._position if self.trainer else None
-        steps = TrainingSteps(
-            self.rows.train, self.batch_size, self.augmentation, seed, self._ranks(), position, self.edges
-        )
+        plan = self.rows.train, self.batch_size, self.augmentation, seed, self._ranks(), self._position
+        steps = TrainingSteps(*plan, self.edges, self.member_seeds(seed))
         return Picks(steps, self._device()) if self.edges else self._batches(steps)
 
     def val_dataloader(self) -> Any:
@@ -150,9 +179,11 @@ class FashionMNISTDataModule(LightningDataModule):
             "framing": asdict(replace(framing, shading=self.images.shading, transposed=self.images.transposed)),
         }
 
-    def _position(self, steps: int) -> tuple[int, int]:
+    def _position(self, steps: int, told: int | None) -> tuple[int, int]:
         """The epoch, and how many of its steps are done."""
-        assert self.trainer is not None
+        if not self.trainer or self.trainer.state.status != "running":
+            self._epochs += 1
+            return self._epochs - 1 if told is None else told, 0
         loop = self.trainer.fit_loop
         if loop.batch_idx + 1 == steps:  # resumed from an epoch's end, and Lightning has not turned the page yet
             return (loop.total_batch_idx + 1) // steps, 0

@@ -21,7 +21,8 @@ class StepDataset(Dataset):
         self.split = split
 
     def __getitem__(self, step: Step) -> tuple[Any, ...]:
-        images = torch.cat([self.transform(*pick) for pick in step.picks.tolist()])
+        images = torch.cat([self.transform(*pick) for pick in step.picks.reshape(step.rows.size, -1).tolist()])
+        images = images.unflatten(0, step.rows.shape)
         labels = self.split.labels[step.rows]
         return (images, labels) if step.share is None else (images, labels, step.share)
 

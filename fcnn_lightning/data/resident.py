@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn import functional as F
 
@@ -21,13 +20,7 @@ class Picks:
         return len(self.steps)
 
     def __iter__(self) -> Iterator[Any]:
-        return (self.to_device(step.picks) for step in self.steps)
-
-    def to_device(self, array: np.ndarray) -> torch.Tensor:
-        tensor = torch.from_numpy(np.ascontiguousarray(array))
-        if self.device.type == "cuda" and tensor.nbytes > 2**16:  # a larger copy makes the host wait, unless pinned
-            tensor = tensor.pin_memory()
-        return tensor.to(self.device, non_blocking=True)
+        return (to_device(torch.from_numpy(step.picks), self.device) for step in self.steps)
 
 
 class ResidentBatches(Picks):
@@ -37,14 +30,21 @@ class ResidentBatches(Picks):
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         for picks, share in self.steps:
-            batch = gather(self.split, self.to_device(picks), self.shift)
+            batch = gather(self.split, to_device(torch.from_numpy(picks), self.device), self.shift)
             yield batch if share is None else (*batch, share)
 
 
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    if device.type == "cuda" and tensor.nbytes > 2**16:  # a larger copy makes the host wait, unless it is pinned
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
 def gather(split: Split, picks: torch.Tensor, shift: int) -> tuple[torch.Tensor, torch.Tensor]:
-    rows, moves = picks[:, 0], picks[:, 1:]
+    flat, shape = picks.flatten(0, -2), picks.shape[:-1]
+    rows, moves = flat[:, 0], flat[:, 1:]
     images, labels = split.images.index_select(0, rows), split.labels.index_select(0, rows)
-    return augment(images, moves, shift) if moves.numel() else images, labels
+    return (augment(images, moves, shift) if moves.numel() else images).unflatten(0, shape), labels.view(shape)
 
 
 def augment(images: torch.Tensor, moves: torch.Tensor, shift: int) -> torch.Tensor:

@@ -39,8 +39,8 @@ class Augmentation:
 class TrainingSteps(DistributedSampler):
     """Shuffled steps, shared out over the ranks, from wherever `position` says training stands.
 
-    A step is a batch of `size` rows, or the batches between two of `edges`. Being a DistributedSampler tells Lightning
-    not to shard it again.
+    A step is a batch of `size` rows, or the batches between two of `edges`. With the seeds of a stack's `members`, it
+    has the rows of each, along a first axis. Being a DistributedSampler tells Lightning not to shard it again.
     """
 
     def __init__(
@@ -50,25 +50,39 @@ class TrainingSteps(DistributedSampler):
         augmentation: Augmentation,
         seed: int,
         ranks: tuple[int, int],
-        position: Callable[[int], tuple[int, int]] | None,
+        position: Callable[[int, int | None], tuple[int, int]] | None,
         edges: Sequence[int] | None = None,
+        members: Sequence[int] | None = None,
     ) -> None:
         super().__init__(range(len(rows)), rank=ranks[0], num_replicas=ranks[1], seed=seed)  # type: ignore[arg-type]
         self.rows, self.size, self.augmentation, self.position = rows, size, augmentation, position
+        self.members, self.is_told = members, False
         self.edges = edges or range(math.ceil(len(rows) / size) + 1)
 
     def __len__(self) -> int:
         return len(self.edges) - 1
 
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch, self.is_told = epoch, True
+
+    def picks(self, seed: int, epoch: int) -> np.ndarray:
+        random = np.random.RandomState([seed % 2**32, epoch])
+        return np.hstack([random.permutation(self.rows)[:, None], *self.augmentation.draw(len(self.rows), random)])
+
     def __iter__(self) -> Iterator[Step]:
-        epoch, done = self.position(len(self)) if self.position else (self.epoch, 0)
-        random = np.random.RandomState([self.seed, epoch])
-        picks = np.hstack([random.permutation(self.rows)[:, None], *self.augmentation.draw(len(self.rows), random)])
+        epoch, done = (
+            self.position(len(self), self.epoch if self.is_told else None) if self.position else (self.epoch, 0)
+        )
+        picks = (
+            np.stack([self.picks(seed, epoch) for seed in self.members])
+            if self.members
+            else self.picks(self.seed, epoch)
+        )
         for start, stop in pairwise(self.edges[done:]):
-            step = picks[start * self.size : stop * self.size]
-            mine = step[self.rank :: self.num_replicas]
-            share = len(mine) * self.num_replicas / len(step) if self.num_replicas > 1 else None
-            yield Step(mine if len(mine) else step[:1], share)  # every rank must step; that row's weight is 0
+            step = picks[..., start * self.size : stop * self.size, :]
+            mine = step[..., self.rank :: self.num_replicas, :]
+            share = mine.size * self.num_replicas / step.size if self.num_replicas > 1 else None
+            yield Step(mine if mine.size else step[..., :1, :], share)  # every rank must step; that row's weight is 0
 
 
 class EvaluationSteps(DistributedSampler):

@@ -1,6 +1,5 @@
 """One diagnosis: run the user's code under the observer, stop it, and take the measurements."""
 
-import os
 import traceback
 from collections import Counter
 from collections.abc import Callable
@@ -65,15 +64,13 @@ def diagnose_call(
 
 def describe_device(seen: Observer, m: Measurements) -> None:
     m.device, m.input_device = str(seen.device), str(seen.input_device)
+    m.native_bf16 = has_native_bf16(seen.device)
     m.memory_used = peak_memory(seen.device)
     m.memory_total = total_memory(seen.device)
     m.gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     if seen.device.type == "cuda":
-        m.tensor_cores = m.native_bf16 = has_native_bf16(seen.device)
+        m.tensor_cores = m.native_bf16
         m.tf32 = uses_tf32()
-    elif os.path.exists("/proc/cpuinfo"):
-        with open("/proc/cpuinfo") as info:
-            m.native_bf16 = "bf16" in info.read()
 
 
 def describe_updates(seen: Observer, m: Measurements) -> None:

@@ -1,38 +1,87 @@
 """The one place where settings become a model, for training and for reading a checkpoint."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from itertools import pairwise
 from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from ..errors import InputError, check_range
 from .locality import Locality, make_local
-from .net import FCNN
-from .preprocess import Preprocess
+from .net import ACTIVATIONS, FCNN
+from .preprocess import Preprocess, SeparablePreprocess
+from .stack import Stack
+
+MAX_WIDTH = 10**10
+CHOICES = {
+    "schedule": ("constant", "linear", "cosine"),
+    "optimizer": ("sgd", "adam", "adamw"),
+    "activation": tuple(ACTIVATIONS),
+}
 
 
 def check_settings(h: Mapping[str, Any]) -> None:
-    for name in ("num_layers", "lr", "weight_decay", "whitening", "init_radius", "distance_decay"):
+    for name in ("num_layers", "lr", "weight_decay", "whitening", "init_radius", "distance_decay", "output_lr"):
         check_range(f"model.{name}", h[name], 0, 1000)
     for name in ("momentum", "warmup", "label_smoothing", "dropout"):
         check_range(f"model.{name}", h[name], 0, 1, below=True)
-    check_range("model.hidden_size", h["hidden_size"], 1, 10**10, below=True)
+    check_range("model.hidden_size", h["hidden_size"], 1, MAX_WIDTH, below=True)
+    check_range("the length of model.hidden_sizes", len(widths(h)), 0, 1000)
+    for width in h["hidden_sizes"] or []:
+        check_range("a width in model.hidden_sizes", width, 1, MAX_WIDTH, below=True)
     check_range("model.pixel_power", h["pixel_power"], 0.01, 4)
-    if h["schedule"] not in ("constant", "linear"):
-        raise InputError(f"model.schedule is {h['schedule']!r}; it must be constant or linear")
+    check_range("model.members", h["members"], 1, 10_000)
+    for name, choices in CHOICES.items():
+        if h[name] not in choices:
+            raise InputError(f"model.{name} is {h[name]!r}; it must be one of {', '.join(choices)}")
+
+
+def widths(h: Mapping[str, Any]) -> list[int]:
+    return [h["hidden_size"]] * h["num_layers"] if h.get("hidden_sizes") is None else list(h["hidden_sizes"])
+
+
+def layer_weights(h: Mapping[str, Any]) -> list[int]:
+    """How many weights each layer of one member has."""
+    return [a * b for a, b in pairwise([math.prod(h["image_shape"]), *widths(h), h["num_classes"]])]
 
 
 def make_preprocess(h: Mapping[str, Any]) -> Preprocess:
+    if h["separable"] and h["whitening"]:
+        return SeparablePreprocess(h["image_shape"], h["pixel_power"], h["whitening"])
     return Preprocess(math.prod(h["image_shape"]), h["pixel_power"], h["whitening"])
 
 
-def make_net(h: Mapping[str, Any]) -> FCNN:
-    return FCNN(h["num_layers"], h["hidden_size"], h["dropout"], math.prod(h["image_shape"]), h["num_classes"])
-
-
-def start_net(h: Mapping[str, Any]) -> tuple[FCNN, Locality | None]:
-    """The net with its first weights, and what its first layer pays for far ones."""
-    net = make_net(h)
-    if not (h["num_layers"] and (h["init_radius"] or h["distance_decay"])):
+def start_one(h: Mapping[str, Any], seed: int | None = None) -> tuple[FCNN, Any]:
+    if seed is not None:
+        torch.default_generator.manual_seed(seed)
+    shape = {"input_size": math.prod(h["image_shape"]), "num_classes": h["num_classes"], "hidden_sizes": widths(h)}
+    net = FCNN(dropout=h["dropout"], activation=h["activation"], batch_norm=h["batch_norm"], **shape)
+    if not (widths(h) and (h["init_radius"] or h["distance_decay"])):
         return net, None
-    distances = make_local(net.layers[0], h["image_shape"], h["init_radius"], h["init_waves"])
-    return net, Locality(distances, h["distance_decay"])
+    rectifies = h["activation"] not in ("abs", "tanh", "sigmoid")
+    return net, make_local(net.layers[0], h["image_shape"], h["init_radius"], h["init_waves"], rectifies)
+
+
+def start_net(h: Mapping[str, Any], seeds: Sequence[int] | None = None) -> tuple[FCNN, Locality | None]:
+    """The net with its first weights, and what its first layer pays for far ones. With `seeds`, a stack of such."""
+    if seeds:
+        with torch.random.fork_rng([]):
+            nets, each = zip(*(start_one(h, seed) for seed in seeds))
+        stack = Stack(nets)
+        return stack, Locality(torch.stack(each), h["distance_decay"]) if each[0] is not None else None
+    net, distances = start_one(h)
+    return net, None if distances is None else Locality(distances, h["distance_decay"])
+
+
+def training_flops(net: nn.Module, image_shape: tuple[int, int]) -> int:
+    """For one image: each layer's product, its weights' gradient and, but for the first, its input's gradient."""
+    if isinstance(net, FCNN):
+        weights = [layer.weight.numel() for layer in net.layers]  # type: ignore[operator]
+        return 2 * (3 * sum(weights) - weights[0])
+    with FlopCounterMode(display=False) as counter, torch.random.fork_rng([]):
+        deepcopy(net)(torch.zeros(2, *image_shape)).sum().backward()
+    return counter.get_total_flops() // 2

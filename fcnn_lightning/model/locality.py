@@ -7,11 +7,11 @@ from torch import nn
 
 FAR = 10  # pixels; the penalty grows no further beyond this distance
 SLOWEST, FASTEST = 0.25, 3.0  # radians a pixel: stripes that repeat every 25 to every 2 pixels
-THRESHOLD = 0.3  # a wave's unit stays silent on a weaker match than this
+THRESHOLD = 0.3  # with ReLU and its like, a wave's unit stays silent on a weaker match than this
 
 
 @torch.no_grad()
-def make_local(layer: Any, shape: tuple[int, int], radius: float, waves: bool) -> torch.Tensor:
+def make_local(layer: Any, shape: tuple[int, int], radius: float, waves: bool, rectifies: bool) -> torch.Tensor:
     """Give each unit a random spot of the image, and return each weight's squared distance from it.
 
     With a `radius`, a unit's weights start concentrated around its spot. With `waves` they also start as stripes of a
@@ -24,7 +24,7 @@ def make_local(layer: Any, shape: tuple[int, int], radius: float, waves: bool) -
     if radius:
         if waves:
             weight.copy_(random_waves(rows, columns).flatten(1))
-            layer.bias.sub_(THRESHOLD)
+            layer.bias.sub_(THRESHOLD * rectifies)
         # The floor keeps far weights from being denormal numbers, which some CPUs multiply very slowly.
         weight *= (squared_distance / (-2 * radius**2)).clamp_(min=-20).exp_()
         weight /= weight.norm(dim=1, keepdim=True)

@@ -1,14 +1,25 @@
 """The net itself."""
 
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "relu": torch.relu_,
+    "leaky_relu": F.leaky_relu,
+    "gelu": F.gelu,
+    "silu": F.silu,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "abs": torch.abs,
+}
+
 
 class FCNN(nn.Module):
-    """Fully connected: `num_layers` hidden layers with ReLU, then one logit a class."""
+    """Fully connected: `num_layers` hidden layers of `hidden_size`, or those of `hidden_sizes`, then the logits."""
 
     def __init__(
         self,
@@ -17,21 +28,23 @@ class FCNN(nn.Module):
         dropout: float = 0.0,
         input_size: int = 784,
         num_classes: int = 10,
+        *,
+        hidden_sizes: Sequence[int] | None = None,
+        activation: str = "relu",
+        batch_norm: bool = False,
     ) -> None:
         super().__init__()
-        sizes = [input_size, *[hidden_size] * num_layers, num_classes]
-        self.layers = nn.ModuleList(nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes))
-        self.dropout = dropout
+        hidden = [hidden_size] * num_layers if hidden_sizes is None else hidden_sizes
+        self.layers = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise([input_size, *hidden, num_classes]))
+        self.norms = nn.ModuleList(nn.BatchNorm1d(size) for size in hidden if batch_norm)
+        self.activation, self.dropout = activation, dropout
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.through_layers(x.flatten(1))
+
+    def through_layers(self, x: torch.Tensor) -> torch.Tensor:
         *hidden, head = self.layers
-        x = x.flatten(1)
-        for layer in hidden:
-            x = F.dropout(layer(x).relu_(), self.dropout, self.training)
+        for n, layer in enumerate(hidden):
+            x = self.norms[n](layer(x)) if self.norms else layer(x)
+            x = F.dropout(ACTIVATIONS[self.activation](x), self.dropout, self.training)
         return head(x)
-
-
-def training_flops(net: nn.Module) -> int:
-    """For one image: each layer's product, its weights' gradient and, but for the first, its input's gradient."""
-    weights = [parameter.numel() for name, parameter in net.named_parameters() if name.endswith("weight")]
-    return 2 * (3 * sum(weights) - weights[0])

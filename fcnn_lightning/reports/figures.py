@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from base64 import b64encode
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,9 @@ class Picture(Figure):
             warnings.filterwarnings("ignore", "Glyph")  # class names in scripts that the font lacks
             self.savefig(content := io.BytesIO(), format="png", dpi=110)
         return content.getvalue()
+
+    def as_html(self, name: str, png: bytes | None = None) -> str:
+        return f'<img alt="{name}" src="data:image/png;base64,{b64encode(png or self._repr_png_()).decode()}">'
 
 
 def literal(text: str, most: int = 24) -> str:
@@ -100,4 +104,19 @@ def mistakes(scores: "Evaluation") -> Picture:
         said = f"{literal(mistake.predicted, 12)} {mistake.probability:.0%}"
         axes.set_title(f"{said}\nlabel: {literal(mistake.true, 12)}", fontsize=9)
         axes.axis("off")
+    return figure
+
+
+def first_layer(model: Any, shape: tuple[int, int]) -> Picture | None:
+    """The first units of the first layer that looks at pixels, or its kernels; of an ensemble, the first member's."""
+    weight = next((p for p in model.net.parameters() if p.ndim > 1), None)
+    if weight is None or not (weight.ndim == 4 or weight.shape[-1] == shape[0] * shape[1]):
+        return None
+    units = (weight[:, 0] if weight.ndim == 4 else weight.reshape(-1, *weight.shape[-2:])[0].reshape(-1, *shape))[:48]
+    rows = -(-len(units) // 12)
+    figure = Picture(11, 0.95 * rows)
+    for n, unit in enumerate(units.numpy(), 1):
+        axes = figure.add_subplot(rows, 12, n)
+        axes.imshow(unit, cmap="RdBu_r", vmin=-abs(unit).max(), vmax=abs(unit).max())
+        axes.set(xticks=[], yticks=[])
     return figure

@@ -1,6 +1,5 @@
 """A self-contained HTML page. All text is escaped here, and nowhere else."""
 
-from base64 import b64encode
 from collections.abc import Sequence
 from html import escape
 from pathlib import Path
@@ -46,7 +45,7 @@ class Page:
         """Embed a figure, and save it as a PNG beside the page too."""
         png = picture._repr_png_()
         write_atomically(self.path.with_name(f"{self.path.stem}-{name}.png"), png)
-        self.parts.append(f'<img alt="{name.replace("-", " ")}" src="data:image/png;base64,{b64encode(png).decode()}">')
+        self.parts.append(picture.as_html(name.replace("-", " "), png))
 
     def write(self) -> Path:
         head = (

@@ -1,11 +1,14 @@
 """What a report says about one run."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ..console import counted
 from ..data.sources import SAMPLE_WARNING
+from ..model.assembly import widths
+from ..model.own_net import BUILT_IN_SETTINGS, OwnNet
 from ..runs.stored import StoredRun
 from . import figures
 from .page import Page
@@ -20,20 +23,18 @@ def write_page(run: StoredRun, path: Path) -> Path:
 def describe_run(page: Page, run: StoredRun) -> None:
     result, config, scores = run.result, run.config, run.evaluate()
     low, high = scores.interval
-    layers = config.get("model.num_layers")
-    net = (
-        f"A net with {counted(layers, 'hidden layer')} of {config.get('model.hidden_size')} units"
-        if layers
-        else "A linear model"
-    )
+    net = net_in_words(run.trained.model)
     page.text(
         f"{net} classifies {scores.accuracy:.2%} of the {scores.count:,} test images of {scores.dataset} correctly "
         f"(95% interval {low:.1%} to {high:.1%}), "
         f"after {counted(result['epochs'], 'epoch')} in {result['train_seconds']:.1f} seconds.",
         "lead",
     )
-    if result["dataset"] == "sample":
-        page.text(SAMPLE_WARNING, "warning")
+    copies = f"{scores.copies:,} of the test images are exact copies of training images." if scores.copies else None
+    for warning in filter(None, [result["dataset"] == "sample" and SAMPLE_WARNING, result.get("warning"), copies]):
+        page.text(warning, "warning")
+    if members := result.get("member_test_accuracies"):
+        page.text(f"Its members alone score {', '.join(f'{accuracy:.2%}' for accuracy in members)}.")
 
     page.heading("Training")
     page.figure("curves", figures.curves(run.metrics))
@@ -57,10 +58,17 @@ def describe_run(page: Page, run: StoredRun) -> None:
         page.text("Above each image: the prediction with its probability, then the label in the data.")
         page.figure("mistakes", figures.mistakes(scores))
 
+    if weights := figures.first_layer(run.trained.model, run.trained.image_shape):
+        page.heading("What the first layer looks for")
+        page.text("Each square is one unit's weights on the preprocessed image: red adds, and blue subtracts.")
+        page.figure("first-layer", weights)
+
     page.heading("Settings")
     shown = [
         key for key in config if key.startswith(("model.", "data.", "trainer.", "seed")) and config[key] is not None
     ]
+    unused = BUILT_IN_SETTINGS if config.get("net") else ("num_layers", "hidden_size") * ("model.hidden_sizes" in shown)
+    shown = [key for key in shown if key.removeprefix("model.") not in unused]
     page.table([["setting", "value"], *([key, config[key]] for key in shown)])
 
     page.heading("Hardware and software")
@@ -74,3 +82,12 @@ def describe_run(page: Page, run: StoredRun) -> None:
         "peak memory": f"{result['peak_memory_bytes'] / 1e6:,.0f} MB",
     }
     page.table([["item", "value"], *facts.items(), *result["versions"].items()])
+
+
+def net_in_words(model: Any) -> str:
+    if isinstance(model.net, OwnNet):
+        return f"The net {type(model.net.own).__name__}"
+    sizes, members = widths(model.h), model.h["members"]
+    units = sizes[0] if len(set(sizes)) == 1 else "-".join(map(str, sizes))
+    layers = f"{counted(len(sizes), 'hidden layer')} of {units} units" if sizes else "no hidden layer"
+    return f"An ensemble of {members} nets with {layers}" if members > 1 else f"A net with {layers}"

@@ -19,15 +19,20 @@ def summary(run: StoredRun) -> str:
         split += f"validation and saving {rest:.2f}"
     whose = "card" if r["device"] == "cuda" else "machine"
     total = f", of the {whose}'s {r['total_memory_bytes'] / 1e6:,.0f}" if "total_memory_bytes" in r else ""
+    members = r.get("member_test_accuracies")
     lines = [
         f"accuracy   test {r['test_accuracy']:.2%} of {r['test_count']:,} images{validation}",
+        members and f"members    {len(members)}, each alone: test {min(members):.2%} to {max(members):.2%}",
         f"time       {r['train_seconds']:.1f} seconds for {counted(r['epochs'], 'epoch')}, "
         f"{counted(r['updates'], 'update')}{split}",
         f"speed      {r['images_per_second']:,.0f} images/s on {r['device']}, {r['precision']}, {r['execution']}",
         f"memory     {r['peak_memory_bytes'] / 1e6:,.0f} MB at the peak{total}",
         f"run        {run.path}",
         f"curves     tensorboard --logdir {quote(str(run.path))}",
+        r.get("stacked", 1) > 1
+        and f"It trained in a stack of {r['stacked']}: the seconds are its share of the stack's.",
         r["fallback"],
+        r.get("warning"),
         r["dataset"] == "sample" and SAMPLE_WARNING,
     ]
     return "\n".join(filter(None, lines))

@@ -21,7 +21,7 @@ from .folder import EVENTS, METRICS, Point
 NOT_CURVES = ("step", "epoch", "time", "train/images", "val/part")
 COLUMNS = (
     *("step", "epoch", "time", "train/loss", "train/acc", "lr", "speed/images_per_s", "val/loss", "val/acc"),
-    *("test/acc", "system/memory_mb", "system/gflops", "train/images", "val/part"),
+    *("test/acc", "system/memory_mb", "system/gflops", "test/loss", "train/images", "val/part"),
 )
 # TensorBoard opens only the first two groups of the alphabet, so these curves get a second name that comes first.
 IN_VIEW = {

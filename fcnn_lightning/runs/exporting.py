@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from torch.export import Dim
 
 from ..errors import InputError, RunFailed
 from ..storage import write_atomically
@@ -54,10 +55,11 @@ def write_model(trained: Trained, output: Path, format: str | None) -> Path:
     pixels = torch.rand(37, *trained.image_shape, generator=torch.Generator().manual_seed(0)).mul(255).round()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the exporters warn of their own internals
-        program = torch.export.export(
-            trained.model, (pixels[:2].clone(),), dynamic_shapes=({0: torch.export.Dim("batch")},)
-        )
-        content, exported = FORMATS[format](program, json.dumps(trained.class_names))
+        try:
+            program = torch.export.export(trained.model, (pixels[:2].clone(),), dynamic_shapes=({0: Dim.DYNAMIC},))
+            content, exported = FORMATS[format](program, json.dumps(trained.class_names))
+        except RuntimeError as error:  # a net of the user's own may branch on its values
+            raise RunFailed(f"the net cannot be exported: {str(error).strip().splitlines()[0]}") from error
     for batch in (pixels[:1], pixels):
         if not torch.allclose(exported(batch), trained.model(batch), rtol=1e-3, atol=1e-3):
             raise RunFailed(f"the {format} export gives other logits than the model, so {output} was not written")

@@ -23,6 +23,8 @@ EVENTS = "events.out.tfevents"
 RESULT = "result.json"
 TEST_SET = "test.npz"  # of a run whose data came from memory
 DIVERGED = "diverged.txt"
+FAILED = "failed.txt"  # of a sweep's trial, which is tried again
+SWEEP_MANIFEST = "sweep.json"
 RUN_KEY = "fcnn_lightning"  # a checkpoint's entry for the format, the settings and the position
 DATA_KEY = "FashionMNISTDataModule"
 Point = dict[str, float]  # a row of metrics.csv
@@ -53,7 +55,7 @@ def write_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
     write_atomically(path, buffer.getbuffer())
 
 
-def read_checkpoint(path: Path, tensors: bool = True) -> dict[str, Any]:
+def read_checkpoint(path: Path, tensors: bool = True, of_a_run: bool = True) -> dict[str, Any]:
     """Load tensors and primitives only, so that nothing that the file names is run. Without `tensors` it is quick."""
     if not path.is_file():
         raise InputError(f"there is no checkpoint at {path}")
@@ -69,6 +71,8 @@ def read_checkpoint(path: Path, tensors: bool = True) -> dict[str, Any]:
             f"the checkpoint {path} is damaged ({reason}). It is left as it is: "
             "put a good copy in its place, or move it away to train from the start."
         ) from error
+    if record is None and not of_a_run and DATA_KEY in checkpoint:
+        return checkpoint
     if not isinstance(record, dict):
         raise InputError(f"{path} holds weights only, or was not written by fcnn_lightning.fit or train()")
     check_format(record, path)

@@ -6,11 +6,13 @@ Drive uploads files late and one by one, so after a disconnect any of them can b
 import csv
 import io
 import struct
+import zipfile
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from ..data.sources import IN_MEMORY
 from ..errors import InputError
 from ..settings.yaml_files import flatten, read_yaml
 from .folder import (
@@ -23,6 +25,7 @@ from .folder import (
     METRICS,
     RESULT,
     RUN_KEY,
+    TEST_SET,
     Point,
     read_checkpoint,
     read_record,
@@ -51,6 +54,14 @@ def state_of(folder: Path) -> State:
     manifest, result = read_record(folder / MANIFEST, "identity", "dataset"), read_record(folder / RESULT, *RESULT_KEYS)
     config, rows = read_config(folder / CONFIG), read_rows(folder / METRICS)
     if not has_content(folder / CHECKPOINT):
+        if (
+            result
+            and result.get("weights_dropped")
+            and manifest
+            and config
+            and any("test/acc" in r for r in rows or [])
+        ):
+            return State("finished", manifest, None, result, config, rows or [])  # by a sweep with `keep: best`
         kind: Any = "diverged" if (folder / DIVERGED).exists() else "unfinished" if manifest or result else "new"
         lost = {CHECKPOINT: "is missing or empty", RESULT: "has no weights to go with it"} if result else {}
         return State(kind, manifest, None, None, config or {}, rows or [], lost)
@@ -67,7 +78,10 @@ def state_of(folder: Path) -> State:
         fault(MANIFEST)
     stored = settings_in(checkpoint)
     decisive = [key for key in stored if key.startswith("model.") or key in steady(record["identity"])]
-    if not (config and all(config.get(key, stored[key]) == stored[key] for key in decisive if key != "model.fused")):
+    if not (
+        config
+        and all(config.get(key, stored[key]) == stored[key] for key in decisive if key not in ("model.fused", "net"))
+    ):
         config = stored
         fault(CONFIG)
     belongs = record["finished"] and result and result["updates"] == checkpoint["global_step"]
@@ -82,6 +96,8 @@ def state_of(folder: Path) -> State:
         fault(METRICS, f"is cut off or older than {CHECKPOINT}")
     if not has_whole_events(folder, finished=bool(result)):
         fault(EVENTS, f"is cut off or older than {CHECKPOINT}")
+    if config.get("data.source") == IN_MEMORY and not zipfile.is_zipfile(folder / TEST_SET):
+        fault(TEST_SET, "is cut off")
     kind = "finished" if result else "diverged" if (folder / DIVERGED).exists() else "unfinished"
     return State(kind, manifest, checkpoint, result, config, rows or [], faults)
 

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..console import notice
 from ..errors import InputError
-from .folder import CHECKPOINT, MANIFEST, RESULT, Point
+from ..model.own_net import NetMaker, import_net
+from .folder import CHECKPOINT, CONFIG, MANIFEST, RESULT, Point, read_checkpoint
 from .prediction import Prediction, predictions
-from .state import State, state_of
+from .state import State, settings_in, state_of
 from .trained import Trained
 
 if TYPE_CHECKING:
@@ -18,19 +19,23 @@ Opened = TypeVar("Opened", bound="StoredRun")
 
 
 class StoredRun:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, net: NetMaker | str | None = None, checkpoint: Path | None = None) -> None:
+        self.path, self._net, self._checkpoint = path, net, checkpoint
 
     @classmethod
-    def open(cls: type[Opened], path: str | Path) -> Opened:
+    def open(cls: type[Opened], path: str | Path, net: NetMaker | str | None = None) -> Opened:
+        """A run folder, or a checkpoint such as a ModelCheckpoint's best. `net` is the user's own, if it had one."""
         folder = Path(path).expanduser()
+        if folder.is_file() and not (folder.name == CHECKPOINT and (folder.parent / CONFIG).exists()):
+            read_checkpoint(folder, tensors=False, of_a_run=False)
+            return cls(next((up for up in folder.parents if (up / MANIFEST).exists()), folder.parent), net, folder)
         folder = folder.parent if folder.name == CHECKPOINT else folder
         if not state_of(folder).manifest:
             if (folder / MANIFEST).exists():
                 raise InputError(f"{folder} has an empty {MANIFEST} and no checkpoint. Run its command again.")
             problem = f"is not a run folder: it has no {MANIFEST}" if folder.exists() else "does not exist"
             raise InputError(f"{folder} {problem}")
-        return cls(folder)
+        return cls(folder, net)
 
     @property
     def finished(self) -> bool:
@@ -39,6 +44,8 @@ class StoredRun:
     @property
     def result(self) -> dict[str, Any]:
         """result.json."""
+        if self._checkpoint:
+            raise InputError(f"{self._checkpoint} is one checkpoint, and only a run's folder has a result")
         if (state := state_of(self.path)).result is None:
             raise InputError(f"{unfinished(self.path, state)}, so it has no result. Run it again to finish it.")
         return state.result
@@ -46,6 +53,8 @@ class StoredRun:
     @property
     def config(self) -> dict[str, Any]:
         """config.yaml, with dotted keys."""
+        if self._checkpoint:
+            return settings_in(read_checkpoint(self._checkpoint, tensors=False, of_a_run=False))
         return state_of(self.path).config
 
     @property
@@ -55,13 +64,19 @@ class StoredRun:
 
     @cached_property
     def trained(self) -> Trained:
+        net = import_net(self._net) if isinstance(self._net, str) else self._net
+        if self._checkpoint:
+            return Trained.load(self._checkpoint, net)
         state = state_of(self.path)
+        if state.result and not state.checkpoint:
+            again = f"Train it again, into another folder, from {self.path / CONFIG}."
+            raise InputError(f"{self.path} has no weights: its sweep keeps only the winner's. {again}")
         if not state.checkpoint:
             raise InputError(f"{unfinished(self.path, state)}, and has no checkpoint. Run it again to train it.")
         if state.kind != "finished":
             weights = f"these are its weights after update {state.checkpoint['global_step']:,}"
             notice(f"{unfinished(self.path, state)}: {weights}. Run it again to finish it.")
-        return Trained.load(self.path / CHECKPOINT)
+        return Trained.load(self.path / CHECKPOINT, net)
 
     @property
     def model(self) -> Any:

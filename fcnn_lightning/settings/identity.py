@@ -6,10 +6,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning import Callback
 
 from ..data.images import ImageSet
 from ..errors import InputError
+from ..model import own_net
 from .parsing import Settings, defaults
 
 # Where and how fast a run goes, not what it computes. These may change between its sittings.
@@ -25,6 +27,8 @@ STRUCTURAL = {
     *("data", "data.batch_size", "data.val_size", "trainer.accumulate_grad_batches", "trainer.limit_train_batches"),
     *(f"model.{name}" for name in ("num_layers", "hidden_size", "pixel_power", "whitening")),
     *(f"model.{name}" for name in ("init_radius", "init_waves", "distance_decay")),
+    *(f"model.{name}" for name in ("hidden_sizes", "activation", "batch_norm", "optimizer", "output_lr")),
+    *("model.separable", "model.members", "net"),
 }
 Identity = dict[str, Any]
 
@@ -36,6 +40,11 @@ def identity_of(settings: Settings, images: ImageSet) -> Identity:
         del identity["trainer.precision"]
     if settings.callbacks:
         identity["callbacks"] = [describe(callback) for callback in settings.callbacks]
+    if settings.net is not None:
+        with torch.random.fork_rng([]):
+            identity["net"] = own_net.describe(
+                own_net.make_own(settings.net, images.image_shape, len(images.class_names))
+            )
     return identity | {"data": images.fingerprint}
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -17,14 +18,16 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import Logger
 
 from ..data.datamodule import FashionMNISTDataModule
+from ..data.images import ImageSet
 from ..data.sources import IN_MEMORY, NAMED_SOURCES
 from ..errors import InputError, check_range
 from ..model.assembly import check_settings
 from ..model.classifier import FCNNClassifier
+from ..model.own_net import BUILT_IN_SETTINGS, NetMaker, import_net, path_of
 from .yaml_files import find_config, flatten, read_yaml
 
 DESCRIPTION = """Train a fully connected net. The same command again resumes it.
---config takes a YAML file or a preset (a100, t4, cpu, best, baseline, naive), and can be given several times."""
+--config takes a YAML file or a preset (sprint, a100, t4, cpu, best, ensemble, baseline, naive), and can be repeated."""
 
 
 class FitCLI(LightningCLI):
@@ -46,6 +49,7 @@ class FitCLI(LightningCLI):
         add = parser.add_argument
         add("--seed_everything", type=int, default=0, help="The seed of the weights, the order and the augmentation.")
         add("--run_dir", type=str | None, help="The run folder; by default runs/<preset>-<hash of the settings>.")
+        add("--net", type=str | None, help="A net of your own, as module:Name, in place of the built-in one.")
         add("--ckpt_path", type=str | None, help="Go on from this checkpoint, in a run folder of its own.")
         add("--checkpoint_seconds", type=float, default=30.0, help="The least time between checkpoints.")
         add("--val_points", type=int, default=10, help="Points of the validation curves; 0 gives one an epoch.")
@@ -58,7 +62,9 @@ class FitCLI(LightningCLI):
         )
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_class_arguments(FCNNClassifier, "model", skip={"image_shape", "num_classes"}, instantiate=False)
+        parser.add_class_arguments(
+            FCNNClassifier, "model", skip={"image_shape", "num_classes", "net"}, instantiate=False
+        )
         parser.add_class_arguments(FashionMNISTDataModule, "data", skip={"seed"}, instantiate=False)
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{name}": value for name, value in self.trainer_defaults.items()})
@@ -100,12 +106,17 @@ class Settings:
     values: dict[str, Any]
     callbacks: Sequence[Callback] = ()  # given as objects, from Python
     loggers: Sequence[Logger] = ()  # likewise
+    net: NetMaker | None = None  # the user's own
+    ignored: Sequence[str] = ()  # settings of the built-in net, where there is the user's
 
     def __getitem__(self, key: str) -> Any:
         return self.values[key]
 
     def section(self, name: str) -> dict[str, Any]:
         return {key[len(name) + 1 :]: value for key, value in self.values.items() if key.startswith(f"{name}.")}
+
+    def for_model(self, images: ImageSet) -> dict[str, Any]:
+        return self.section("model") | {"image_shape": images.image_shape, "num_classes": len(images.class_names)}
 
     def shown(self) -> dict[str, Any]:
         """For TensorBoard's HParams tab: the main settings, and any other that is not at its default."""
@@ -120,6 +131,18 @@ class Settings:
         kept = {k: v for k, v in self.values.items() if not k.startswith("trainer.") or v != defaults()[k]}
         kept["trainer.max_epochs"] = self["trainer.max_epochs"]
         return yaml.safe_dump(nest(kept | {"run_dir": None}), sort_keys=False, allow_unicode=True)
+
+    def changed(self, values: Mapping[str, Any]) -> "Settings":
+        return replace(self, values=self.values | dict(values))
+
+    def with_net(self, net: NetMaker | None = None) -> "Settings":
+        """With the net that is given or else named, if any. What describes the built-in one is then at its default."""
+        if (net is None and not self["net"]) or self.net is not None:
+            return self
+        unused = {f"model.{name}": defaults()[f"model.{name}"] for name in BUILT_IN_SETTINGS}
+        settings = self.changed(unused | {"net": self["net"] if net is None else path_of(net)})
+        ignored = [key for key in unused if self[key] != unused[key]]
+        return replace(settings, net=import_net(self["net"]) if net is None else net, ignored=ignored)
 
     def trainer_options(self) -> dict[str, Any]:
         """The Trainer flags that differ from the defaults, with callbacks and the like made into objects."""
@@ -159,6 +182,8 @@ def as_argument(values: Mapping[str, Any], where: str = "") -> str:
             raise InputError(f"{where}{key} has no value")
         if isinstance(value, os.PathLike):
             flat[key] = os.fspath(value)
+        elif isinstance(value, tuple):
+            flat[key] = list(value)
         elif hasattr(value, "tolist"):  # numpy's numbers
             flat[key] = value.tolist()
     try:
@@ -273,6 +298,11 @@ def checked(name: str, values: dict[str, Any]) -> Settings:
         raise InputError("trainer.overfit_batches and trainer.barebones are not supported")
     if 0 in (settings["trainer.limit_train_batches"], settings["trainer.limit_test_batches"]):
         raise InputError("trainer.limit_train_batches and trainer.limit_test_batches must be above 0")
-    FashionMNISTDataModule(**settings.section("data"))
+    check_data(json.dumps(settings.section("data")))
     check_settings(settings.section("model"))
     return settings
+
+
+@lru_cache(1024)
+def check_data(section: str) -> None:
+    FashionMNISTDataModule(**json.loads(section))

@@ -1,154 +1,109 @@
-"""A sweep folder, opened for reading: its table, verdict, plot and page."""
+"""A sweep folder, opened for reading."""
 
-import csv
-import html
-import io
 import json
-import re
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from ..api import Run
-from ..console import spreadsheet_text, text_table
-from ..data.sources import SAMPLE_WARNING
 from ..errors import InputError
-from ..reports import figures
-from ..reports.page import Page
+from ..model.own_net import NetMaker
+from ..reports import comparison_figures
+from ..reports.comparison import Comparison
 from ..reports.run_page import describe_run
-from ..reports.statistics import Setting, margin, ranking, verdict
-from ..runs.folder import DIVERGED, read_record
-from ..storage import write_atomically
-
-SWEEP_MANIFEST = "sweep.json"
-METHOD = (
-    "Each figure is a mean over seeds, with its 95% interval (Student's t). The winner is chosen on validation alone, "
-    "and its lead is checked with Welch's test."
-)
+from ..reports.statistics import Group, margin, note_differences
+from ..runs.folder import CHECKPOINT, FAILED, SWEEP_MANIFEST, read_record
+from ..runs.state import has_content, state_of
 
 
-class Sweep:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        grouped: dict[str, Setting] = {}
-        self._warnings: set[str] = set()
-        for trial in (read_record(path / SWEEP_MANIFEST, "trials") or {})["trials"]:
-            setting = grouped.setdefault(json.dumps(trial["setting"]), Setting(trial["setting"]))
-            run = Run(path / Path(trial["folder"]).name)
-            if run.finished and (result := run.result)["val_accuracy"] is not None:
-                setting.validation.append(result["val_accuracy"])
-                setting.test.append(result["test_accuracy"])
-                setting.seconds.append(result["train_seconds"])
-                setting.folders.append(run.path.name)
-                self._warnings |= set(
-                    filter(None, [result["fallback"], result["dataset"] == "sample" and SAMPLE_WARNING])
+class Sweep(Comparison):
+    def __init__(self, path: Path, manifest: Mapping[str, Any] | None = None, nets: Any = None) -> None:
+        """The one who ran the sweep passes its `manifest`, as another grid in the folder may have replaced the file."""
+        if not (manifest := manifest or read_record(path / SWEEP_MANIFEST, "trials")):
+            problem = f"{SWEEP_MANIFEST} is missing, empty or cut off"
+            raise InputError(
+                f"In {path}, {problem}. Run the sweep again, which writes it and keeps every finished trial."
+            )
+        self.path, self.title = path, f"Sweep {path.resolve().name}"
+        self._nets = nets  # the user's own: one for all trials that have one, or a dict by folder
+        self._space, notes = manifest.get("space"), []
+        groups, self._fresh = dict[str, Group](), Group({})
+        for trial in manifest["trials"]:
+            group = (
+                self._fresh
+                if trial.get("confirms")
+                else groups.setdefault(json.dumps(trial["setting"]), Group(trial["setting"]))
+            )
+            folder = path / Path(trial["folder"]).name
+            if (state := state_of(folder)).result:
+                group.add(folder, state)
+            elif (folder / FAILED).exists():
+                group.missing["failed"] += 1
+                notes.append(
+                    f"{folder.name} failed, and is tried again next time: {(folder / FAILED).read_text().strip()}"
                 )
-            elif (run.path / DIVERGED).exists():
-                setting.diverged += 1
             else:
-                setting.unfinished += 1
-        self._settings = list(grouped.values())
-        self._winner = next(iter(ranking(self._settings)), None)
-        self.verdict = verdict(self._settings)
+                group.missing["diverged" if state.kind == "diverged" else "unfinished"] += 1
+        if any("variant" in group.point for group in groups.values()):
+            note_differences(list(groups.values()))
+        super().__init__(list(groups.values()), notes)
+        if self._space and self._winner:
+            self.verdict = self._verdict_of_search(self._winner, manifest["wanted"])
+
+    def _verdict_of_search(self, winner: Group, wanted: int) -> str:
+        tried = sum(not group.missing["unfinished"] for group in self._groups)
+        text = (
+            f"Best on validation of {tried} settings: {winner.name}, at {winner.mean('val_accuracy'):.2%}. "
+            "That figure is flattered, since the best of many trials was also one of the luckiest. "
+        )
+        if tried < wanted or not self._fresh.runs or self._fresh.missing["unfinished"]:
+            if self._fresh.missing["diverged"]:
+                return text + "It diverged on fresh seeds, so do not trust it."
+            return (
+                text
+                + "The search is unfinished: run it again to complete it, and to confirm the winner on fresh seeds."
+            )
+        val, test = (
+            f"{fmean(values):.2%} ± {100 * (margin(values) or 0):.2f}"
+            for values in map(self._fresh.values, ("val_accuracy", "test_accuracy"))
+        )
+        lost = f" It diverged on {n} more." if (n := self._fresh.missing["diverged"]) else ""
+        return (
+            text
+            + f"On {len(self._fresh.runs)} fresh seeds it scores {test} on the test set ({val} on validation).{lost}"
+        )
 
     @classmethod
-    def open(cls, path: str | Path) -> "Sweep":
-        return cls(Path(path).expanduser())
+    def open(cls, path: str | Path, net: NetMaker | str | None = None) -> "Sweep":
+        return cls(Path(path).expanduser(), nets=net)
 
     @property
     def best_run(self) -> Run:
         """The winning setting's first seed."""
         if self._winner is None:
             raise InputError(f"{self.path}: {self.verdict}")
-        return Run.open(self.path / self._winner.folders[0])
+        first = self._winner.runs[0]
+        net = self._nets.get(first.folder) if isinstance(self._nets, dict) else self._nets
+        return Run.open(first.folder, net if "net" in first.identity else None)
 
-    @property
-    def rows(self) -> list[dict[str, Any]]:
-        """The rows of summary.csv."""
-        rows = []
-        for s in self._settings:
-            row = s.point | {"seeds": len(s.validation), "diverged": s.diverged, "unfinished": s.unfinished}
-            for name, values in (("val_accuracy", s.validation), ("test_accuracy", s.test)):
-                row |= {name: fmean(values) if values else None, f"{name}_ci95": margin(values)}
-            rows.append(row | {"train_seconds": fmean(s.seconds) if s.seconds else None, "winner": s is self._winner})
-        return rows
-
-    def _table(self) -> list[list[str]]:
-        def shown(values: list[float]) -> str:
-            half = margin(values)
-            return (f"{100 * fmean(values):.2f}" + ("" if half is None else f" ± {100 * half:.2f}")) if values else "-"
-
-        rows = [[*self._settings[0].point, "seeds", "validation %", "test %", "seconds", "note"]]
-        for s in self._settings:
-            notes = ["winner"] * (s is self._winner)
-            notes += [
-                f"{count} {what}" for count, what in ((s.diverged, "diverged"), (s.unfinished, "unfinished")) if count
-            ]
-            seconds = f"{fmean(s.seconds):.1f}" if s.seconds else "-"
-            rows.append(
-                [
-                    *map(str, s.point.values()),
-                    str(len(s.test)),
-                    shown(s.validation),
-                    shown(s.test),
-                    seconds,
-                    ", ".join(notes),
-                ]
-            )
-        return rows
-
-    def summary(self) -> str:
-        table = text_table(self._table(), left=len(self._settings[0].point))
-        return "\n\n".join([table, self.verdict, *sorted(self._warnings)])
-
-    def plot(self) -> figures.Picture:
-        """Validation accuracy of each setting: its seeds, their mean and its interval."""
-        axes = (figure := figures.Picture(9, 1.3 + 0.4 * min(len(self._settings), 100))).subplots()
-        for n, s in enumerate(self._settings):
-            if s.validation:
-                colour = figures.ORANGE if s is self._winner else figures.BLUE
-                axes.plot(
-                    [100 * value for value in s.validation], [n + 0.2] * len(s.validation), ".", color=figures.GREY
-                )
-                axes.errorbar(
-                    100 * fmean(s.validation), n, xerr=100 * (margin(s.validation) or 0), fmt="o", color=colour
-                )
-        names = [figures.literal(s.name, 50) + " (diverged)" * bool(s.diverged) for s in self._settings]
-        axes.set_yticks(range(len(names)), names)
-        figures.tidy(
-            axes, ylim=(len(names) - 0.4, -0.6), xlabel="validation accuracy, %: mean, 95% interval, and seeds in grey"
-        )
-        return figure
+    def _winning_folders(self) -> list[Path]:
+        return [run.folder for run in (*(self._winner.runs if self._winner else ()), *self._fresh.runs)]
 
     def write_summary(self) -> None:
-        writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-        writer.writerow(self.rows[0])
-        writer.writerows([spreadsheet_text(v) if isinstance(v, str) else v for v in row.values()] for row in self.rows)
-        write_atomically(self.path / "summary.csv", text.getvalue())
-        head, *body = ([markdown_text(cell) for cell in row] for row in self._table())
-        table = "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body))
-        paragraphs = [table, markdown_text(self.verdict), METHOD, *sorted(self._warnings)]
-        write_atomically(self.path / "summary.md", "\n\n".join(paragraphs) + "\n")
-        write_atomically(self.path / "summary.png", self.plot()._repr_png_())
+        self._write_summary(self.path)
 
     def report(self, output: str | Path | None = None) -> Path:
         """Write the HTML page: the comparison, then the winner in detail."""
-        page = Page(Path(output or self.path / "report.html").expanduser(), f"Sweep {self.path.resolve().name}")
-        page.text(self.verdict, "lead")
-        page.table(self._table())
-        page.text(METHOD)
-        page.figure("comparison", self.plot())
-        if self._winner:
+        page = self._page(Path(output or self.path / "report.html").expanduser())
+        if self._space:
+            page.heading("Accuracy against each setting")
+            page.text("Each dot is one setting that was tried, and the winner is orange. The other settings vary too.")
+            page.figure("search", comparison_figures.against_settings(self._groups, self._space))
+        if self._winner and has_content(self.best_run.path / CHECKPOINT):
             page.heading(f"The winner in detail: {self._winner.name}, first seed")
             describe_run(page, self.best_run)
         return page.write()
 
     def __repr__(self) -> str:
         return f"<sweep in {self.path}>"
-
-    def _repr_html_(self) -> str:
-        return f'<pre style="white-space: pre-wrap">{html.escape(self.summary())}</pre>'
-
-
-def markdown_text(text: str) -> str:
-    return re.sub(r"([\\|*`\[\]<>&])", r"\\\1", " ".join(text.split()))

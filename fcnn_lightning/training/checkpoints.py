@@ -9,9 +9,9 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from ..errors import InputError
-from ..runs.folder import FORMAT, RUN_KEY, checksum, read_checkpoint, write_checkpoint
-from ..settings.identity import Identity
-from .recorder import Recorder, diverged
+from ..runs.folder import CHECKPOINT, FORMAT, RUN_KEY, checksum, read_checkpoint, write_checkpoint
+from .home import Home
+from .recorder import Recorder
 from .stopping import Paused, Stopping
 
 
@@ -31,9 +31,9 @@ class AtomicIO(CheckpointIO):
 class Checkpoints(Callback):
     """Acts just before a chunk's first update, when all that belongs to earlier updates is done."""
 
-    def __init__(self, path: Path, identity: Identity, recorder: Recorder, seconds: float, stopping: Stopping) -> None:
-        self.path, self.identity, self.recorder, self.timetable = path, identity, recorder, recorder.timetable
-        self.seconds, self.stopping = seconds, stopping
+    def __init__(self, home: Home, recorder: Recorder, stopping: Stopping) -> None:
+        self.path, self.identity, self.settings = home.folder / CHECKPOINT, home.identity, home.settings
+        self.recorder, self.timetable, self.stopping = recorder, recorder.timetable, stopping
         self.finished = False
         self.position = 0, 0  # the epoch, and how many of its batches are done
 
@@ -48,13 +48,14 @@ class Checkpoints(Callback):
         if not self.timetable.may_save_before(batch_idx):
             return
         advanced = trainer.global_step > self.first_update
-        is_due = advanced and time.monotonic() - self.last_save >= self.seconds
+        is_due = advanced and time.monotonic() - self.last_save >= self.settings["checkpoint_seconds"]
         stop, due = largest_on_any_rank(trainer, self.stopping.reason(advanced), is_due)
         if stop or due:
             self.save(trainer)
         if stop:
             raise Paused(stop)
-        if pl_module.hparams.dropout:  # seeded by position, so that no random state has to be stored
+        if pl_module.hparams.dropout or self.settings.net is not None:
+            # Seeded by position, so that no random state has to be stored.
             torch.manual_seed(hash((trainer.datamodule.seed, trainer.global_rank, trainer.global_step)))
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -67,12 +68,15 @@ class Checkpoints(Callback):
         self.save(trainer)
 
     def save(self, trainer: Trainer) -> None:
-        with self.recorder.aside(trainer):
-            module = trainer.lightning_module
-            if not torch.stack([parameter.sum() for parameter in module.parameters()]).isfinite().all():
-                raise diverged(f"the weights are not finite after update {trainer.global_step:,}", module)
-            self.recorder.logbook.write()
-            trainer.save_checkpoint(self.path, weights_only=False)
+        recorder, weights = self.recorder, trainer.lightning_module.parameters()
+        recorder.read_back()
+        sums = torch.stack([weight.detach().reshape(len(recorder.logbooks), -1).sum(1) for weight in weights])
+        for logbook, is_finite in zip(recorder.logbooks, sums.isfinite().all(0).tolist()):
+            if not is_finite:
+                recorder.fail(logbook, f"the weights are not finite after update {trainer.global_step:,}")
+        recorder.write()
+        trainer.save_checkpoint(self.path, weights_only=False)
+        recorder.meter.skip()
         self.last_save = time.monotonic()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:

@@ -1,18 +1,45 @@
 """From row numbers to what the net sees, on the device."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..data.datamodule import FashionMNISTDataModule
 from ..data.resident import gather
+from ..hardware import free_memory
+from .timetable import Timetable
+
+BLOCK = 2500
 
 
 class Feed:
-    def __init__(self, module: Any, data: FashionMNISTDataModule) -> None:
-        self.preprocess, self.shift = module.preprocess, data.augmentation.shift
-        self.split = data.on(module.device)
+    """Without augmentation an image's input never changes, so the whole set can be preprocessed once."""
 
-    def __call__(self, picks: Tensor) -> tuple[Tensor, Tensor]:
-        images, labels = gather(self.split, picks, self.shift)
-        return self.preprocess(images), labels
+    def __init__(self, module: Any, timetable: Timetable, dtype: torch.dtype) -> None:
+        data, device = module.trainer.datamodule, module.device
+        self.preprocess, self.size, self.dtype = module.preprocess, timetable.batch_size, dtype
+        self.split, self.shift = data.on(device), data.augmentation.shift
+        self.inputs: Tensor | None = None
+        images = self.split.images
+        passes = getattr(module.net, "members", 1) * (timetable.updates - module.global_step) / timetable.batches
+        pays = device.type == "cuda" or (self.preprocess.whitening and passes > 1.5)  # on a GPU it saves kernels
+        fits = images.numel() * dtype.itemsize < min(2**31, free_memory(device) / 4)
+        if pays and fits and not (self.shift or data.augmentation.flip):
+            self.inputs = images.new_empty(len(images), images[0].numel(), dtype=dtype)
+            for block, part in zip(self.inputs.split(BLOCK), images.split(BLOCK)):
+                block.copy_(self.preprocess(part))
+
+    def labels(self, picks: Tensor) -> Tensor:
+        return self.split.labels[picks[..., 0]]
+
+    def __call__(self, picks: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """The batches of a stretch. For a stack, each has the member axis first."""
+        # A GPU wants few kernels, and a CPU wants a stack's large batch to be in its cache still when it is used.
+        for part in picks.split(self.size, -2) if picks.ndim == 3 and not picks.is_cuda else [picks]:
+            if self.inputs is None:
+                images, labels = gather(self.split, part, self.shift)
+                inputs = self.preprocess(images.flatten(0, -3)).to(self.dtype)
+            else:
+                inputs, labels = self.inputs.index_select(0, part[..., 0].flatten()), self.labels(part)
+            yield from zip(inputs.view(*labels.shape, -1).split(self.size, -2), labels.split(self.size, -1))

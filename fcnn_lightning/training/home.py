@@ -5,13 +5,28 @@ import hashlib
 import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
+from shlex import quote
 
-from ..console import notice
+from ..console import notice, option
 from ..data.images import ImageSet
+from ..data.sources import IN_MEMORY
 from ..errors import InputError
 from ..hardware import Hardware, device_name
 from ..runs.curves import CurveFiles
-from ..runs.folder import CHECKPOINT, CONFIG, DIVERGED, EVENTS, FORMAT, MANIFEST, METRICS, RESULT
+from ..runs.folder import (
+    CHECKPOINT,
+    CONFIG,
+    DIVERGED,
+    EVENTS,
+    FAILED,
+    FORMAT,
+    MANIFEST,
+    METRICS,
+    RESULT,
+    TEST_SET,
+    read_record,
+)
+from ..runs.scored_data import keep_test_set
 from ..runs.state import State, has_content, state_of
 from ..settings.identity import Identity, differences, identity_of, short_hash
 from ..settings.parsing import Settings
@@ -23,7 +38,7 @@ class Home:
     folder: Path
     settings: Settings
     identity: Identity
-    dataset: str
+    images: ImageSet
 
     def state(self) -> State:
         """Refuses a folder that holds anything but this very run."""
@@ -34,17 +49,28 @@ class Home:
         if state.manifest:
             changed = differences(state.manifest["identity"], self.identity)
             if "data" in changed:
-                changed["data"] = f"data: {state.manifest['dataset']} there, other images ({self.dataset}) here"
+                changed["data"] = f"data: {state.manifest['dataset']} there, other images ({self.images.name}) here"
             if state.kind != "finished" or self.identity == state.identity:
                 changed.pop("trainer.precision", None)  # a run may go on with whatever the next machine has
             if changed:
                 listed = "".join(f"\n  {line}" for line in changed.values())
-                raise InputError(f"{folder} holds another run, and is left as it is:{listed}\nChoose another run_dir.")
-        others = [path.name for path in folder.glob("*") if not path.name.startswith(".")]
+                advice = f"Choose another {option('--run_dir', 'run_dir')}." + self.how_to_extend(state, changed)
+                raise InputError(f"{folder} holds another run, and is left as it is:{listed}\n{advice}")
+        others = [path.name for path in folder.glob("*") if not path.name.startswith(".") and path.name != FAILED]
         is_ours = state.manifest or MANIFEST in others or state.points or (state.config and METRICS in others)
         if others and not is_ours:
             raise InputError(f"{folder} is not a run folder and is not empty: it holds {min(others)}. Choose another.")
         return state
+
+    def how_to_extend(self, state: State, changed: dict[str, str]) -> str:
+        more = self.settings["trainer.max_epochs"] - state.result["epochs"] if state.result else 0
+        if list(changed) != ["trainer.max_epochs"] or more <= 0:
+            return ""
+        call, flag = (
+            f"Run.open({str(self.folder)!r}).extend({more})",
+            f"--ckpt_path {quote(str(self.folder / CHECKPOINT))}",
+        )
+        return f" To train this one for longer, {option(f'add {flag} too, or in Python call {call}', f'call {call}')}."
 
     def mend(self, state: State) -> None:
         """Write what is missing or wrong, and what the coming sitting needs. Call it with the lock held."""
@@ -59,13 +85,15 @@ class Home:
             if name in state.faults or not state.manifest:
                 set_aside(folder / name)
         if MANIFEST in state.faults or not state.manifest:
-            write_json(folder / MANIFEST, {"format": FORMAT, "dataset": self.dataset, "identity": self.identity})
+            write_json(folder / MANIFEST, {"format": FORMAT, "dataset": self.images.name, "identity": self.identity})
         if CONFIG in state.faults or not finished:
-            stand_in = {"data.source": "sample"} if self.dataset == "sample" else {}
-            write_atomically(folder / CONFIG, replace(self.settings, values=self.settings.values | stand_in).as_yaml())
+            stand_in = {"data.source": "sample"} if self.images.name == "sample" else {}
+            write_atomically(folder / CONFIG, self.settings.changed(stand_in).as_yaml())
+        if self.settings["data.source"] == IN_MEMORY and (TEST_SET in state.faults or not state.checkpoint):
+            keep_test_set(folder, self.images)
         if finished and state.faults.keys() & {METRICS, EVENTS}:
             CurveFiles(folder, state.points, self.settings.shown())
-        for leftover in (*folder.glob(f".*{PARTIAL}"), *folder.glob(DIVERGED)):
+        for leftover in (*folder.glob(f".*{PARTIAL}"), *folder.glob(DIVERGED), *folder.glob(FAILED)):
             leftover.unlink()
 
     def vacate(self) -> None:
@@ -73,7 +101,7 @@ class Home:
         if not (self.folder / CHECKPOINT).exists() and not any(self.folder.glob("*.old")):
             for path in (
                 *self.folder.glob(f"{EVENTS}.*"),
-                *(self.folder / name for name in (METRICS, CONFIG, MANIFEST)),
+                *(self.folder / name for name in (METRICS, TEST_SET, CONFIG, MANIFEST)),
             ):
                 path.unlink(missing_ok=True)
 
@@ -81,17 +109,21 @@ class Home:
         if is_stand_in(state, hardware):
             return (
                 f"WARNING: {self.folder} was trained on the CPU, not on this {device_name(hardware.device)}, and the "
-                "figures below are the CPU's. To train on the GPU, choose another run_dir, or give none."
+                "figures below are the CPU's. To train on the GPU, choose another run folder, or name none."
             )
-        return f"{self.folder} is finished. To train afresh, delete it, or choose another run_dir or seed_everything."
+        others = option("--run_dir or --seed_everything", "run_dir or seed_everything")
+        note = " A net's first weights are not part of a run's identity." * (self.settings.net is not None)
+        return f"{self.folder} is finished.{note} To train afresh, delete it, or choose another {others}."
 
 
 def find_home(settings: Settings, images: ImageSet, hardware: Hardware) -> Home:
+    if settings["run_dir"] and (manifest := read_record(Path(settings["run_dir"], MANIFEST).expanduser(), "identity")):
+        images = images.as_stored(manifest["identity"].get("data"))
     identity = identity_of(settings, images)
     if settings["ckpt_path"]:
         identity |= starting_point(settings, identity)
     folder = Path(settings["run_dir"] or f"runs/{settings.name}-{short_hash(identity)}").expanduser()
-    home = Home(folder, settings, identity, images.name)
+    home = Home(folder, settings, identity, images)
     if not settings["run_dir"] and hardware.device.type == "cuda" and is_stand_in(home.state(), hardware):
         home = replace(home, folder=folder.with_name(f"{folder.name}-gpu"))
         notice(f"{folder} was trained on the CPU. Now that there is a GPU, the run is {home.folder}.")

@@ -3,21 +3,23 @@
 import math
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import Logger
 
 from ..runs.curves import COLUMNS, CurveFiles
-from ..runs.folder import Point
+from ..runs.folder import DIVERGED, Point
+from ..storage import write_atomically
+from .home import Home
 
 # The recorder writes these itself, as exact counts.
-RECORDED = ("epoch", "val/acc", "val/loss", "test/acc")
+RECORDED = ("epoch", "val/acc", "val/loss", "test/acc", "test/loss")
 
 
 class Logbook:
-    def __init__(self, folder: Path, shown: Mapping[str, Any]) -> None:
-        self.folder, self.shown = folder, shown
+    def __init__(self, home: Home, writes: bool) -> None:
+        self.home, self.writes, self.lr = home, writes, home.settings["model.lr"]
+        self.failure: str | None = None
         self.files: CurveFiles | None = None
         self.points: list[Point] = []
         self.window: list[list[float]] = []  # loss, accuracy and image count of each batch since the last point
@@ -28,15 +30,20 @@ class Logbook:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.points, self.window = state["points"], state["window"]
 
-    def open(self) -> None:
-        self.files = self.files or CurveFiles(self.folder, self.points, self.shown)
-
     def write(self) -> None:
-        if self.files:
+        if self.writes:
+            self.files = self.files or CurveFiles(self.home.folder, self.points, self.home.settings.shown())
             self.files.update(self.points)
 
+    def fail(self, message: str) -> None:
+        if not self.failure and self.writes:
+            self.write()
+            write_atomically(self.home.folder / DIVERGED, f"{message}\n")
+        self.failure = self.failure or message
+
     def add(self, step: int, epoch: int, values: Point) -> None:
-        self.points.append({"step": step, "epoch": epoch, "time": round(time.time(), 3), **values})
+        if not self.failure:
+            self.points.append({"step": step, "epoch": epoch, "time": round(time.time(), 3), **values})
 
     def close_window(self) -> Point:
         window, self.window = self.window, []

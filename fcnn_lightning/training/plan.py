@@ -58,6 +58,8 @@ def make_plan(settings: Settings, data: FashionMNISTDataModule) -> Plan:
             name = type(callback).__name__
             raise InputError(f"{name} is not supported: it would upset the rate's schedule and resuming")
 
+    if settings["model.batch_norm"] and settings["data.batch_size"] < 2 * hardware.ranks:
+        raise InputError("model.batch_norm needs a data.batch_size of at least 2 for each device")
     timetable = make_timetable(settings, len(data.rows.train), len(data.rows.val), math.prod(data.images.image_shape))
     reason = why_stock(settings, options, hardware, data.is_resident(hardware.device))
     return Plan(settings, options, hardware, replace(timetable, fast=not reason), reason)

@@ -11,12 +11,14 @@ from typing import Any
 from lightning import Callback, LightningModule, Trainer
 from tqdm import tqdm
 
-from ..console import is_watched
+from ..console import counted, is_watched
 from ..data.datamodule import FashionMNISTDataModule
 from ..hardware import device_name
+from ..settings.parsing import Settings
 from .plan import Plan
 from .recorder import Recorder
 
+LONG_SECONDS = 45
 # Advice that does not apply here: our batches resume, our metrics are synchronised, workers and device are chosen.
 MOOT_WARNINGS = (
     "You're resuming from a checkpoint that ended before",
@@ -39,7 +41,7 @@ class Progress(Callback):
 
     def __init__(self, recorder: Recorder, with_bar: bool) -> None:
         self.recorder, self.with_bar = recorder, with_bar
-        self.bar = tqdm(disable=True)
+        self.bar, self.told = tqdm(disable=True), False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.with_bar and is_watched() and trainer.is_global_zero and not trainer.progress_bar_callback:
@@ -48,13 +50,24 @@ class Progress(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         if not self.bar.disable:
-            if latest := next((p for p in reversed(self.recorder.logbook.points) if "train/loss" in p), None):
+            if latest := next((p for p in reversed(self.recorder.logbooks[0].points) if "train/loss" in p), None):
                 self.bar.set_postfix_str(f"loss {latest['train/loss']:.3f}", refresh=False)
             self.bar.update(trainer.global_step - self.bar.n)
+        self.foretell(trainer)
+
+    def foretell(self, trainer: Trainer) -> None:
+        """Once the first updates have shown the pace, say how long a long run will take."""
+        meter, timetable = self.recorder.meter, self.recorder.timetable
+        if not self.told and (speed := meter.readings.get("speed/images_per_s")) and trainer.is_global_zero:
+            images = (timetable.updates - trainer.global_step) * timetable.accumulated * timetable.batch_size
+            self.told = True
+            if LONG_SECONDS < (seconds := images / speed) < math.inf:
+                minutes = counted(round(seconds / 60), "minute")
+                tqdm.write(f"At this pace, training will take about {minutes}. Ctrl-C saves it.", file=sys.stderr)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
-            logbook, total = self.recorder.logbook, f"/{trainer.max_epochs}" if trainer.max_epochs != -1 else ""
+            logbook, total = self.recorder.logbooks[0], f"/{trainer.max_epochs}" if trainer.max_epochs != -1 else ""
             line = f"epoch {trainer.current_epoch + 1}{total}  loss {logbook.epoch_loss(trainer.current_epoch):.3f}"
             if (accuracy := logbook.validated(trainer.global_step)) is not None:
                 line += f"  validation {accuracy:.2%}"
@@ -84,7 +97,16 @@ def opening(plan: Plan, data: FashionMNISTDataModule) -> list[str]:
         f"files      {images.origin}",
         f"batches    {'resident on the device' if data.is_resident(hardware.device) else loader}",
         f"path       {path}",
+        *net_lines(plan.settings),
     ]
+
+
+def net_lines(settings: Settings) -> list[str]:
+    if settings.net is None:
+        seed, members = settings["seed_everything"], settings["model.members"]
+        return [f"ensemble   {members} nets, of the seeds {seed} to {seed + members - 1}"] * (members > 1)
+    ignored = f" ({', '.join(settings.ignored)})" if settings.ignored else ""
+    return [f"net        your own, {settings['net']}; settings that describe the built-in net do not apply{ignored}"]
 
 
 @contextmanager

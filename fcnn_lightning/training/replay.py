@@ -12,9 +12,12 @@ import torch
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor
 
+from ..data.resident import to_device
+from ..model.stack import normalising_one_row
 from .cuda_graph import Graph
 from .feed import Feed
 from .graphed import Graphed
+from .half import HalfCopy
 from .timetable import Timetable
 
 
@@ -30,34 +33,36 @@ class Replay(SingleDeviceStrategy):
 
     def update(self, picks: Tensor, rates: Tensor) -> tuple[Tensor, ...]:
         """An ordinary training loop over a stretch of batches. Nothing in here may read a value back to the host."""
-        module, optimizer, size = self.lightning_module, self.optimizers[0], self.timetable.batch_size
-        inputs, labels = self.feed(picks)
-        seen = []
-        optimizer.zero_grad()  # a failed capture may have left some
-        for x, y, rate in zip(inputs.split(size), labels.split(size), rates):
-            optimizer.param_groups[0]["lr"] = rate  # a tensor on the device: a graph would freeze a float
-            with self.precision_plugin.train_step_context():  # the Trainer's autocast
-                logits = module.net(x)
-                loss = module.loss(logits, y)
+        module, optimizer = self.lightning_module, self.optimizers[0]
+        net, seen = self.half or module.net, []
+        net.zero_grad()  # a failed capture may have left some
+        for (x, y), rate in zip(self.feed(picks), rates):
+            for group, value in zip(optimizer.param_groups, rate):
+                group["lr"] = value  # a tensor on the device: a graph would freeze a float
+            with self.precision_plugin.train_step_context(), normalising_one_row(module.net, y.shape[-1]):
+                logits = net(x)
+                loss = module.objective(logits, y)
             loss.backward()
+            if self.half:
+                self.half.hand_back()
             optimizer.step()
             optimizer.zero_grad()
             seen.append(logits.detach())
-        return loss.detach(), torch.cat(seen), labels
+        return loss.detach(), torch.cat(seen, -2)
 
     def training_step(self, picks: Tensor, batch_idx: int) -> dict[str, Tensor]:
-        module, count = self.lightning_module, len(self.timetable.batches_of(batch_idx))
-        rates = torch.tensor([module.learning_rate(module.global_step + n) for n in range(count)])
-        rates = rates.to(self.root_device, non_blocking=True)
-        whole = self.timetable.stretch * self.timetable.batch_size
-        results = [
-            self.graphed(self.update, self.state, *stretch) if len(stretch[0]) == whole else self.update(*stretch)
-            for stretch in zip(picks.split(whole), rates.split(self.timetable.stretch))
-        ]
-        losses, logits, labels = zip(*results)
-        self.optimizers[0].param_groups[0]["lr"] = module.learning_rate(module.global_step + count - 1)
-        self.count_updates(count - 1)
-        return {"loss": losses[-1], "logits": torch.cat(logits), "labels": torch.cat(labels)}
+        module, timetable = self.lightning_module, self.timetable
+        updates = range(module.global_step, module.global_step + len(timetable.batches_of(batch_idx)))
+        exact = torch.float64 if self.root_device.type == "cpu" else torch.float32  # what the kernels read
+        rates = to_device(torch.tensor([module.group_rates(n) for n in updates], dtype=exact), self.root_device)
+        whole, results = timetable.stretch * timetable.batch_size, []
+        for stretch in zip(picks.split(whole, -2), rates.split(timetable.stretch)):
+            is_whole = stretch[0].shape[-2] == whole
+            results.append(self.graphed(self.update, self.state, *stretch) if is_whole else self.update(*stretch))
+        module.set_rates(updates[-1])
+        self.count_updates(len(updates) - 1)
+        losses, logits = zip(*results)
+        return {"loss": losses[-1], "logits": torch.cat(logits, -2), "labels": self.feed.labels(picks)}
 
     def count_updates(self, more: int) -> None:
         """Lightning counts a step as one update. Adding the rest keeps global_step and the loggers' axis true."""
@@ -69,17 +74,24 @@ class Replay(SingleDeviceStrategy):
 
     def state(self) -> list[Tensor]:
         """All that an update changes."""
+        net = self.lightning_module.net
         kept = [tensor for entry in self.optimizers[0].state.values() for tensor in entry.values()]
-        return [*self.lightning_module.net.state_dict().values(), *kept]
+        return [tensor.detach() for tensor in (*net.parameters(), *net.buffers(), *kept) if tensor is not None]
 
     def on_train_start(self) -> None:
         """Runs after a checkpoint has been restored, which replaces the optimizer's settings."""
-        module = self.lightning_module
+        module, optimizer = self.lightning_module, self.optimizers[0]
         module.total_updates = self.timetable.updates  # Lightning has counted chunks
-        module.set_rate()
-        # One pass over memory, and the only kernel that reads its rate from the device.
-        self.optimizers[0].param_groups[0]["fused"] = True
-        self.feed = Feed(module, module.trainer.datamodule)
+        module.set_rates(module.global_step)
+        for group in optimizer.param_groups:
+            group["fused"] = True  # one pass over memory, and the only kernel that reads its rate from the device
+            if "capturable" in group:
+                group["capturable"] = self.root_device.type == "cuda"
+        for entry in optimizer.state.values():
+            if "step" in entry:  # Adam's count, which the stock path keeps on the host
+                entry["step"] = entry["step"].to(self.root_device)
+        self.half = HalfCopy(module.net) if HalfCopy.suits(module) else None
+        self.feed = Feed(module, self.timetable, torch.bfloat16 if self.half else torch.float32)
 
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return closure_loss  # done in `update`
@@ -89,5 +101,6 @@ class Replay(SingleDeviceStrategy):
 
     def teardown(self) -> None:
         self.graphed.drop()  # Lightning now moves the weights to the CPU, away from the addresses in the graph
-        vars(self).pop("feed", None)
+        for name in ("feed", "half"):
+            vars(self).pop(name, None)
         super().teardown()

@@ -17,7 +17,15 @@ def test_both_paths_give_the_same_augmented_batches():
     for ours, theirs in zip(resident, loader, strict=True):
         assert torch.equal(ours[0], theirs[0]) and torch.equal(ours[1], theirs[1])
     plain = next(iter(FashionMNISTDataModule("sample").train_dataloader()))[0]
-    assert 0.1 < (next(iter(resident))[0] == plain).flatten(1).all(1).float().mean() < 0.45
+    assert (
+        0.1
+        < (next(iter(FashionMNISTDataModule(**options).train_dataloader()))[0] == plain)
+        .flatten(1)
+        .all(1)
+        .float()
+        .mean()
+        < 0.45
+    )
 
 
 def test_the_validation_rows_are_fixed_and_apart():
@@ -44,3 +52,12 @@ def test_ranks_share_each_batch_and_weigh_each_row_once(count, size, world):
         for row in step.rows
     ]
     assert sorted(scored) == list(range(count))
+
+
+def test_a_plain_loop_gets_a_new_order_each_epoch():
+    data = FashionMNISTDataModule("sample", batch_size=2750)
+    kept = data.train_dataloader()
+    orders = [tuple(next(iter(loader))[1].tolist()) for loader in (kept, kept, data.train_dataloader())]
+    assert len(set(orders)) == 3 and len({tuple(sorted(order)) for order in orders}) == 1
+    kept.steps.set_epoch(1)
+    assert tuple(next(iter(kept))[1].tolist()) == orders[1]

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,9 @@ from lightning import Trainer
 from sklearn.metrics import accuracy_score, log_loss
 
 from fcnn_lightning import FCNN, FashionMNISTDataModule, FCNNClassifier, InputError
-from fcnn_lightning.model.preprocess import Preprocess
+from fcnn_lightning.model.preprocess import Preprocess, SeparablePreprocess
+
+from ..recipes import ROOT
 
 
 @pytest.mark.parametrize(("layers", "count"), [(0, 7850), (1, 814_090), (2, 1_863_690)])
@@ -105,3 +109,66 @@ def test_whitening_that_nothing_has_fitted_is_an_error():
         Trainer(accelerator="cpu", max_epochs=1).fit(
             FCNNClassifier(whitening=1.0), FashionMNISTDataModule("sample").train_dataloader()
         )
+
+
+QUIET = {
+    "accelerator": "cpu",
+    "max_epochs": 1,
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+}
+
+
+@pytest.mark.parametrize(("schedule", "last"), [("constant", 0.003), ("linear", 0.0)])
+def test_a_subclasss_optimizer_keeps_its_rate_and_momentum(schedule, last):
+    class Mine(FCNNClassifier):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.003, momentum=0.5)
+
+        def on_before_optimizer_step(self, optimizer):
+            seen.append((optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["momentum"]))
+
+    seen, trainer = [], Trainer(**QUIET)
+    trainer.fit(Mine(hidden_size=8, schedule=schedule), FashionMNISTDataModule("sample"))
+    assert [seen[0], seen[-1]] == [pytest.approx((0.003, 0.5), abs=1e-4), pytest.approx((last, 0.5), abs=1e-4)]
+    assert 0 <= trainer.callback_metrics["train/acc"] <= 1
+
+
+def test_a_subclass_keeps_its_own_net_and_its_own_arguments():
+    class Mine(FCNNClassifier):
+        def __init__(self, activation="elu", optimizer="mine"):
+            super().__init__()
+            self.net = torch.nn.Linear(35, 26)
+
+    np.savez("letters.npz", x=np.random.RandomState(0).randint(256, size=(260, 5, 7)), y=np.arange(260) % 26)
+    net = (model := Mine()).net
+    Trainer(**QUIET).fit(model, FashionMNISTDataModule("letters.npz"))
+    assert model.net is net and model.hparams.activation == "elu"
+
+
+@pytest.mark.parametrize("scale", [lambda x: x / 255, lambda x: x / 127.5 - 1, lambda x: (x / 255 - 0.29) / 0.35])
+def test_scaled_pixels_get_a_warning_and_raw_ones_none(scale, run, sample):
+    for model in (run.model, FCNNClassifier(hidden_size=8)):
+        with pytest.warns(UserWarning, match="expects raw pixels 0-255"):
+            model(scale(sample.test.images[:9]))
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            model(sample.test.images[:9].float())
+
+
+def test_the_data_module_comes_back_with_the_runs_settings(run):
+    for folder, size in ((run.path, 48), (ROOT / "tests/stored/format-1/whitened", 100)):
+        data = FashionMNISTDataModule.load_from_checkpoint(folder / "last.ckpt", download=False)
+        assert (data.source, data.batch_size, data.seed, data.download) == ("sample", size, 0, False)
+
+
+def test_separable_whitening_matches_its_formula(sample):
+    images = sample.train.images[:1500, :20]
+    (preprocess := SeparablePreprocess((20, 28), 0.5, 1.0)).fit(images)
+    x = np.sqrt(images.numpy() / 255) * 2
+    x -= x.mean(0)
+    down, across = (np.linalg.eigh(np.einsum(sums, x, x))[1] for sums in ("nij,nkj->ik", "nij,nik->jk"))
+    amounts = x.reshape(1500, -1) @ (directions := np.kron(down, across))
+    expected = amounts / np.sqrt(amounts.var(0) + 1) @ directions.T
+    np.testing.assert_allclose(preprocess(images), expected / expected.std(), atol=2e-3)

@@ -19,7 +19,7 @@ def test_the_page_is_self_contained_and_users_names_stay_text(sample):
     assert (status, "Warning" in err) == (0, False)
     assert "&lt;script&gt;alert(1)" in page
     assert not re.search("<(script|b|i)>", page + run._repr_html_())
-    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 4
+    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 5
     assert f"{run.result['test_accuracy']:.2%}" in page
-    assert [Image.open(path).format for path in run.path.glob("report-*.png")] == ["PNG"] * 4
+    assert [Image.open(path).format for path in run.path.glob("report-*.png")] == ["PNG"] * 5
     assert run.plot()._repr_png_().startswith(b"\x89PNG")

@@ -1,16 +1,23 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from fcnn_lightning.reports.statistics import Setting, margin, p_value, verdict
+from fcnn_lightning.reports.statistics import Finished, Group, margin, p_value, verdict
 
 SCORES = st.lists(st.integers(0, 5000).map(lambda n: n / 5000), min_size=2, max_size=8, unique=True)
 
 
 def test_the_interval_uses_the_tabled_value_of_t():
     assert margin([1, 2, 3]) == pytest.approx(4.3027 / 3**0.5, rel=1e-4)
+
+
+def group(a, scores, test=0.0, diverged=0):
+    runs = [Finished(None, {}, {"val_accuracy": score, "test_accuracy": test}, []) for score in scores]
+    return Group({"a": a}, runs, Counter(diverged=diverged))
 
 
 @given(SCORES, SCORES)
@@ -31,10 +38,10 @@ def test_the_p_value_follows_welchs_formula(ones, others):
     ],
 )
 def test_the_verdict_goes_by_validation_alone(ones, others, words):
-    text = verdict([Setting({"a": 1}, ones, test=[0.0]), Setting({"a": 2}, others, test=[1.0])])
+    text = verdict([group(1, ones, test=0.0), group(2, others, test=1.0)])
     assert "Best on validation: a=1" in text and words in text
 
 
 def test_a_setting_that_diverged_once_cannot_win():
-    assert "a=2" in verdict([Setting({"a": 1}, [0.99], diverged=1), Setting({"a": 2}, [0.5])])
+    assert "a=2" in verdict([group(1, [0.99], diverged=1), group(2, [0.5])])
     assert margin([0.5]) is None

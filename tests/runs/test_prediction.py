@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageOps
+from torch.utils.data import TensorDataset
 
-from fcnn_lightning import train
+from fcnn_lightning import InputError, train
 from fcnn_lightning.data.framing import Framing
 from fcnn_lightning.data.sources import load_source
 
@@ -146,3 +148,26 @@ def test_predicting_does_not_import_lightning(run, known):
     assert done.returncode == 0 and Path("a.png").name in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "torch" in imported and not imported & {"lightning", "torchvision", "matplotlib", "scipy"}
+
+
+def test_a_carriage_return_in_a_name_stays_in_its_cell(run, known):
+    out = call("predict", run.path, put("a\rb.png", png(known[0][0])))[1]
+    assert [row[0] for row in csv.reader(io.StringIO(out, newline=""))] == ["input", "a\rb.png"]
+
+
+def test_images_in_memory_get_the_predictions_of_files(run, known):
+    images, expected = known[0][:20], known[1][:20]
+    tensor, pictures = torch.from_numpy(images), [Image.fromarray(255 - image).convert("RGB") for image in images]
+    colour = np.repeat(images[..., None], 3, -1)
+    for given in (images, images.reshape(20, -1), tensor[:, None] / 255, list(tensor), colour, pictures):
+        assert [guess.label for guess in run.predict(given)] == expected
+    for one in (images[0], images[0].flatten(), tensor[:1] / 255, colour[0], pictures[0]):
+        assert [(guess.input, guess.label) for guess in run.predict(one)] == [("#0", expected[0])]
+    for given in (
+        (images, expected),
+        (pictures, torch.tensor(expected)),
+        TensorDataset(tensor / 255, torch.tensor(expected)),
+    ):
+        assert run.evaluate(given).accuracy == 1
+    with pytest.raises(InputError, match="Leave Normalize out"):
+        run.predict(tensor / 127.5 - 1)

@@ -120,3 +120,40 @@ def test_print_config_gives_a_config_that_reads_back(tmp_path):
     assert yaml.safe_load(out)["model"]["lr"] == 0.2
     (tmp_path / "printed.yaml").write_text(out)
     assert from_python("printed.yaml", {}).values == from_python("a100", {"model.lr": 0.2}).values
+
+
+BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("model: " + "[" * 10_000 + "]" * 10_000, "nested more than"),
+        (BOMB, "counting what anchors repeat"),
+        ("seeds: &a [*a]", "too many values in seeds"),
+        (f"seeds: {list(range(100_000))}", "too many values in seeds"),
+        ("#" * 2**23, "larger than the limit"),
+        ("model.hidden_size: 10000000000", "model.hidden_size is"),
+        (f"model.hidden_sizes: [8, {10**400}]", "a width in model.hidden_sizes"),
+        ("data.batch_size: 10000000000", "data.batch_size is"),
+        ("trainer.callbacks: [{class_path: pytorch_lightning.callbacks.Timer}]", "Write lightning.pytorch"),
+    ],
+    ids=range(9),
+)
+def test_what_would_hang_or_crash_is_refused(content, message, tmp_path):
+    (tmp_path / "bad.yaml").write_text(content)
+    with pytest.raises(InputError, match=message):
+        from_python("bad.yaml", {})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_name_keeps_its_letters_in_any_encoding(encoding, tmp_path):
+    (tmp_path / "mine.yaml").write_bytes("run_dir: Röcke €".encode(encoding))
+    assert from_python("mine.yaml", {})["run_dir"] == "Röcke €"
+
+
+def test_values_that_pass_the_parser_by_are_what_it_would_give():
+    overrides = {"model.lr": 1, "model.warmup": 0.5, "model.nesterov": False, "data.val_size": 7, "run_dir": "x"}
+    assert repr(from_python("cpu", overrides).values) == repr(
+        from_arguments(["--config=cpu", *flags(overrides)]).values
+    )

@@ -42,7 +42,8 @@ class Tape(TorchDispatchMode):
         if name in HOST_READS or indexes_by_mask(name, args):
             raise RuntimeError(f"not capturable: {op}")
         for n, spec in enumerate(op._schema.arguments):
-            if spec.alias_info and spec.alias_info.is_write:
+            # Batch norm's schema does not own up to writing its running figures.
+            if (spec.alias_info and spec.alias_info.is_write) or spec.name in ("running_mean", "running_var"):
                 for t in tree_leaves(args[n] if n < len(args) else kwargs.get(spec.name)):
                     if t is not None and address(t) not in self.undo:
                         self.undo[address(t)] = (t.untyped_storage(), t.untyped_storage().clone())

@@ -1,3 +1,6 @@
+import json
+import re
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -183,7 +186,7 @@ def test_host_reads_do_not_grow_with_the_updates(monkeypatch):
 
 def test_running_out_of_memory_gets_advice():
     with pytest.raises(RunFailed, match=r"out of memory.*hidden_size"):
-        train("cpu", SMALL | {"model.hidden_size": 2**40, "model.num_layers": 1}, run_dir="run")
+        train("cpu", SMALL | {"model.hidden_size": 10**9, "model.num_layers": 1}, run_dir="run")
     assert train("cpu", SMALL, run_dir="run").finished
 
 
@@ -192,3 +195,56 @@ def test_the_a100_preset_reaches_its_accuracy_on_the_full_set():
     result = train("a100", {"data.download": False}).result
     assert (result["dataset"], result["test_count"], result["epochs"]) == ("fashion-mnist", 10_000, 1)
     assert result["test_accuracy"] >= 0.897
+
+
+def test_too_few_updates_and_a_useless_result_get_a_word(capsys, sample):
+    train("cpu", SMALL)
+    assert not re.search("too few|commonest", "".join(capsys.readouterr()))
+    train("cpu", SMALL | {"data.val_size": 2900, "data.batch_size": 50, "model.lr": 0, "model.num_layers": 3})
+    out, err = capsys.readouterr()
+    assert "only 4 update(s), too few to learn much. Set trainer.max_epochs to 50" in err
+    assert f"always naming the commonest class, which scores {sample.test.labels.bincount().max() / 10:.1f}%" in out
+
+
+def test_adam_at_sgds_rate_gets_a_rate_to_try(capsys):
+    for lr in (0.05, 0.001):
+        train("cpu", SMALL | {"model.optimizer": "adam", "model.lr": lr, "trainer.max_epochs": 1})
+        assert ("Try model.lr 0.001" in capsys.readouterr().err) == (lr == 0.05)
+
+
+def test_verbose_false_prints_nothing(capfd, sample):
+    for _ in range(2):
+        run = train("a100", SMALL, data=(sample.test.images, sample.test.labels), verbose=False)
+    assert run.finished and tuple(capfd.readouterr()) == ("", "")
+
+
+def test_extend_trains_on_in_a_new_folder_and_the_refusal_names_it():
+    constant = SMALL | {"model.schedule": "constant", "model.warmup": 0}
+    run, before = train("cpu", constant, run_dir="run"), snapshot("run")
+    with pytest.raises(InputError, match=r"Run.open\('run'\).extend\(1\)"):
+        train("cpu", constant | {"trainer.max_epochs": 3}, run_dir="run")
+    longer = run.extend(1)
+    assert (longer.path.name, longer.result["epochs"], snapshot("run")) == ("run+1", 3, before)
+    assert torch.equal(weights(longer.path), weights(train("cpu", constant | {"trainer.max_epochs": 3}).path))
+
+
+@pytest.mark.parametrize("run_dir", [None, "onward"])
+def test_a_run_from_ckpt_path_resumes_after_that_file_is_gone(run_dir):
+    train("cpu", SMALL, run_dir="first")
+    onward = SMALL | {"ckpt_path": "first/last.ckpt", "trainer.max_epochs": 3}
+    cut = train("cpu", onward | {"trainer.max_time": "00:00:00:00"}, run_dir=run_dir)
+    shutil.rmtree("first")
+    assert not cut.finished and train("cpu", onward, run_dir=run_dir).path == cut.path
+    assert cut.result["updates"] == 3 * 58
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_model_checkpoints_file_can_be_evaluated_and_exported(weights_only):
+    worst = ModelCheckpoint(monitor="val/loss", mode="max", save_weights_only=weights_only)
+    constant = SMALL | {"model.schedule": "constant", "model.warmup": 0}
+    run = train("cpu", constant, callbacks=[worst])
+    assert Path(worst.best_model_path).parent.samefile(run.path / "checkpoints")
+    status, out, _ = call("evaluate", worst.best_model_path, "--json")
+    first_epoch = train("cpu", constant | {"trainer.max_epochs": 1}).result["test_accuracy"]
+    assert (status, json.loads(out)["accuracy"]) == (0, first_epoch) != (0, run.result["test_accuracy"])
+    assert call("export", worst.best_model_path, "--output", "best.pt2")[0] == 0

@@ -1,0 +1,33 @@
+"""`keep: best`: dropping the weights of trials that did not win."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ..errors import FolderBusy
+from ..runs.folder import CHECKPOINT, RESULT
+from ..runs.lock import locked
+from ..storage import write_json
+from .plan import Trial
+
+
+def drop_weights(trials: Sequence[Trial]) -> None:
+    """The result says so first, so that the folder is never taken for a damaged one."""
+    for trial in trials:
+        if (checkpoint := trial.home.folder / CHECKPOINT).exists():
+            with suppress(FolderBusy), locked(trial.home.folder):
+                if (state := trial.home.state()).result:
+                    trial.home.mend(state)
+                    write_json(trial.home.folder / RESULT, state.result | {"weights_dropped": True})
+                if state.kind in ("finished", "diverged"):
+                    checkpoint.unlink()
+
+
+def want_weights(trials: Sequence[Trial]) -> list[Trial]:
+    """Open those again whose weights were dropped: with more seeds or another grid, a loser can become the winner."""
+    reopened = []
+    for trial in trials:
+        if (state := trial.home.state()).result and not state.checkpoint:
+            result = {key: value for key, value in state.result.items() if key != "weights_dropped"}
+            write_json(trial.home.folder / RESULT, result)
+            reopened.append(trial)
+    return reopened

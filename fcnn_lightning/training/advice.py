@@ -1,0 +1,39 @@
+"""A word on settings that will give a useless result, and on a result that is useless."""
+
+import math
+
+from ..data.images import ImageSet
+from ..settings.parsing import Settings
+from .timetable import Timetable
+
+FEW_UPDATES = 50
+ENOUGH_UPDATES = 100
+SGD_RATE = 0.01  # from here up, a rate is meant for SGD
+
+
+def before_training(settings: Settings, timetable: Timetable) -> list[str]:
+    words = []
+    per_epoch = math.ceil(timetable.batches / timetable.accumulated)
+    if timetable.updates < FEW_UPDATES and settings["trainer.max_steps"] < 0:
+        words.append(
+            f"This run makes only {timetable.updates:g} update(s), too few to learn much. "
+            f"Set trainer.max_epochs to {math.ceil(ENOUGH_UPDATES / per_epoch)} or more."
+        )
+    if settings["model.optimizer"] != "sgd" and settings["model.lr"] >= SGD_RATE:
+        words.append(
+            f"model.lr is {settings['model.lr']:g}, which suits SGD and is far too high for "
+            f"{settings['model.optimizer']}. Try model.lr 0.001."
+        )
+    return words
+
+
+def after_training(accuracy: float, images: ImageSet) -> str | None:
+    """Allows for the luck of a net that guesses: two standard errors."""
+    counts = images.test.labels.bincount()
+    share = int(counts.max()) / len(images.test)
+    if accuracy > share + min(0.03, 2 * math.sqrt(share * (1 - share) / len(images.test))):
+        return None
+    return (
+        f"WARNING: this is no better than always naming the commonest class, which scores {share:.1%}. "
+        "Check the labels and model.lr, or train for longer."
+    )

@@ -1,0 +1,49 @@
+import csv
+import shutil
+from pathlib import Path
+
+import pytest
+from scipy import stats
+
+from fcnn_lightning import InputError, compare_runs, train
+
+from ..commands import call
+from ..recipes import ROOT, SMALL
+
+SHORT = SMALL | {"trainer.max_epochs": 1}
+
+
+def test_runs_are_grouped_by_all_but_the_seed():
+    seeds = [train("cpu", SHORT | {"seed_everything": seed}) for seed in range(3)]
+    other = train("cpu", SHORT | {"model.activation": "tanh"}, run_dir="runs/<b>tanh")
+    shutil.copytree(other.path, "runs/copy")
+    train("cpu", SHORT | {"trainer.max_time": "00:00:00:00", "model.lr": 0.1}, run_dir="runs/cut")
+    status, out, _ = call("compare", "runs", other.path, "--output", "out")
+    with open("out/summary.csv") as file:
+        tanh, relu = csv.DictReader(file)
+    scores = [run.result["val_accuracy"] for run in seeds]
+    low, high = stats.ttest_1samp(scores, 0).confidence_interval()
+    assert (status, list(relu)[:3], tanh["model.activation"]) == (0, ["run", "model.activation", "seeds"], "tanh")
+    assert (relu["seeds"], relu["parameters"], tanh["seeds"]) == ("3", "26506", "1")
+    assert [float(relu[key]) for key in ("val_accuracy", "val_accuracy_ci95")] == pytest.approx(
+        [(low + high) / 2, (high - low) / 2]
+    )
+    assert "runs/cut is left out" in out and "runs/copy is left out" in out
+    assert {"summary.csv", "summary.md", "summary.png", "report.html"} <= {path.name for path in Path("out").iterdir()}
+    assert "<b>" not in Path("out/report.html").read_text()
+    overlay = compare_runs([*seeds, other]).plot().axes[1]
+    assert [line.get_xydata()[-1].tolist() for line in overlay.lines] == [
+        pytest.approx([1, 100 * (low + high) / 2]),
+        pytest.approx([1, 100 * other.result["val_accuracy"]]),
+    ]
+
+
+def test_old_runs_compare_and_other_data_gets_a_warning():
+    comparison = compare_runs(ROOT / "tests/stored/format-1")
+    assert len(comparison.rows) == 5 and "validated on different images" in comparison._repr_html_()
+
+
+@pytest.mark.parametrize(("path", "message"), [(".", "holds no run folder"), ("nowhere", "does not exist")])
+def test_a_path_without_runs_is_named(path, message):
+    with pytest.raises(InputError, match=message):
+        compare_runs([path])

@@ -1,0 +1,231 @@
+"""Every kind of net: the built-in one under any settings, and the user's own."""
+
+import itertools
+import math
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fcnn_lightning import FashionMNISTDataModule, InputError, Run, run_sweep, train
+
+from ..commands import call
+from ..recipes import SMALL, flags, weights
+from .tape import TapeGraph, taping
+
+# 961 training rows: twenty whole batches, and one of a single row.
+SHORT = SMALL | {"data.val_size": 2039, "model.fused": True, "model.whitening": 0.0, "model.lr": 0.01}
+ONE_CHUNK = {"trainer.max_time": "00:00:00:00"}
+MODULES = {"relu": nn.ReLU, "leaky_relu": nn.LeakyReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
+MODULES |= {"sigmoid": nn.Sigmoid, "abs": lambda: nn.LeakyReLU(-1)}
+KINDS = list(zip(MODULES, itertools.cycle(["sgd", "adam", "adamw"]), itertools.cycle([True, False])))
+
+
+def settings_for(activation, optimizer, batch_norm):
+    kind = {"model.activation": activation, "model.optimizer": optimizer, "model.batch_norm": batch_norm}
+    return SHORT | kind | {"model.hidden_sizes": [24, 12], "model.schedule": "cosine", "model.init_radius": 0.0}
+
+
+def assert_every_path_agrees(settings, **options):
+    eager = train("cpu", settings, run_dir="eager", **options)
+    stock = train("cpu", settings | {"execution": "stock"}, run_dir="stock", **options)
+    with taping():
+        assert not train("cpu", settings | ONE_CHUNK, run_dir="graph", **options).finished
+        graph = train("cpu", settings, run_dir="graph", **options)
+    assert [run.result["execution"] for run in (eager, stock, graph)] == ["eager", "stock", "graph"]
+    assert torch.equal(weights("graph"), weights("eager")) and torch.equal(weights("stock"), weights("eager"))
+    return eager
+
+
+@pytest.mark.parametrize(("activation", "optimizer", "batch_norm"), KINDS)
+def test_each_kind_is_the_same_on_every_path_resumed_and_by_hand(activation, optimizer, batch_norm, sample):
+    run = assert_every_path_agrees(settings_for(activation, optimizer, batch_norm))
+    torch.manual_seed(0)
+    a, b, c = nn.Linear(784, 24), nn.Linear(24, 12), nn.Linear(12, 10)
+    norm, act = nn.BatchNorm1d if batch_norm else nn.Identity, MODULES[activation]
+    net = nn.Sequential(nn.Flatten(), a, norm(24), act(), b, norm(12), act(), c)
+    kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[optimizer]
+    stepper = kind(
+        net.parameters(),
+        weight_decay=2e-4,
+        fused=True,
+        **{"momentum": 0.9, "nesterov": True} if optimizer == "sgd" else {},
+    )
+    batches = FashionMNISTDataModule("sample", batch_size=48, val_size=2039, seed=0).train_dataloader()
+    for n, (x, y) in enumerate([*batches, *batches]):
+        t = (n + 0.5) / 42
+        stepper.param_groups[0]["lr"] = 0.01 * (
+            t / 0.15 if t < 0.15 else math.cos((t - 0.15) / 0.85 * math.pi / 2) ** 2
+        )
+        F.cross_entropy(net.train(len(x) > 1)(x**0.5 * (2 / 255**0.5) - 1), y, label_smoothing=0.1).backward()
+        stepper.step()
+        stepper.zero_grad()
+    images = sample.test.images[:50]
+    torch.testing.assert_close(run.model(images), net.eval()(images**0.5 * (2 / 255**0.5) - 1), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("format", ["pt2", "onnx"])
+def test_batch_norm_separable_whitening_and_an_ensemble_export(format):
+    rich = {"model.whitening": 1.0, "model.separable": True, "model.members": 2, "model.mirror": True}
+    assert train("cpu", settings_for("gelu", "sgd", True) | rich).export(f"model.{format}").exists()  # it checks itself
+
+
+def test_the_output_layer_takes_its_own_rate():
+    frozen = assert_every_path_agrees(SHORT | {"model.output_lr": 0.0}).model.net.layers
+    start = train("cpu", SHORT | {"model.lr": 0.0}).model.net.layers
+    assert torch.equal(frozen[-1].weight, start[-1].weight) and not torch.equal(frozen[0].weight, start[0].weight)
+
+
+@pytest.fixture
+def bf16(monkeypatch):
+    """These nets are small enough for a CPU that only emulates it."""
+    monkeypatch.setattr("fcnn_lightning.hardware.has_native_bf16", lambda device: True)
+    return SHORT | {"trainer.precision": "bf16-mixed", "data.val_size": 2040}
+
+
+@pytest.mark.parametrize("changes", [{"model.whitening": 1.0}, {"model.batch_norm": True}, {"model.members": 2}])
+def test_bf16_is_the_same_on_every_path_and_resumed(changes, bf16):
+    run = assert_every_path_agrees(bf16 | changes)
+    assert run.result["precision"] == "bf16-mixed" and run.export("model.pt2").exists()
+    assert run.evaluate().accuracy == pytest.approx(run.result["test_accuracy"], abs=0.01)
+    assert not torch.equal(weights(run.path), weights(train("cpu", bf16 | changes | {"trainer.precision": 32}).path))
+
+
+class Operations(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += op.namespace == "aten" and not op.is_view and "unsafe_view" not in op.__name__
+        return op(*args, **(kwargs or {}))
+
+
+def operations_an_update(preset, settings):
+    """As a graph would hold them."""
+    counted = Operations()
+
+    class Counting(TapeGraph):
+        def capture(self, work):
+            with counted:
+                work()
+            raise RuntimeError("counted")
+
+    with taping(Counting):
+        train(preset, settings | ONE_CHUNK)
+    return counted.count / 4
+
+
+def test_an_update_takes_at_most_40_operations_and_no_more_for_more_members(bf16):
+    small = {key: bf16[key] for key in ("data.source", "model.hidden_size", "data.batch_size", "trainer.precision")}
+    assert all(20 < operations_an_update(preset, small) <= 40 for preset in ("sprint", "a100"))
+    few, many = (operations_an_update("a100", small | {"model.members": members}) for members in (2, 8))
+    assert few == many
+
+
+class Flat(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.out = nn.Linear(784, 16), nn.Linear(16, 10)
+
+    def forward(self, x):
+        return self.out(F.dropout(self.hidden(x.view(-1, 784)).relu(), 0.2, self.training))
+
+
+def convolutional():
+    return nn.Sequential(nn.Conv2d(1, 2, 5, 3), nn.ReLU(), nn.Flatten(), nn.BatchNorm1d(128), nn.LazyLinear(10))
+
+
+@pytest.mark.parametrize("net", [Flat, convolutional, Flat()], ids=["class", "function", "instance"])
+def test_an_own_net_is_an_ordinary_run(net, capsys):
+    run = assert_every_path_agrees(SHORT, net=net)
+    assert "built-in net do not apply (model.hidden_size, model.init_radius" in capsys.readouterr().err
+    assert Run.open(run.path, net=net).evaluate().accuracy == run.result["test_accuracy"] > 0.3
+    assert run.export("model.pt2").exists() and run.extend(1).result["epochs"] == 3
+    with pytest.raises(InputError, match=r"Pass it again: Run.open\(path, net="):
+        Run.open(run.path).evaluate()
+
+
+def test_an_own_net_on_the_command_line_is_never_imported_by_a_folder():
+    Path("mine.py").write_text(
+        "from torch import nn\nopen('imported', 'a').write('x')\n"
+        "def net(): return nn.Sequential(nn.Flatten(), nn.Linear(784, 10))"
+    )
+    assert call("fit", "--config=cpu", *flags(SHORT), "--net=mine:net", "--run_dir=run")[0] == 0
+    del sys.modules["mine"]
+    status, _, err = call("evaluate", "run")
+    assert (status, Path("imported").read_text()) == (2, "x") and "--net module:" in err
+    assert "What the first layer looks for" in Path(call("report", "run", "--net", "mine:net")[1].strip()).read_text()
+    assert run_sweep({"base": "run/config.yaml", "seeds": [0, 1]}, "out").best_run.evaluate().count == 1000
+    del sys.modules["mine"]
+
+
+def test_an_edited_net_is_another_run(capsys):
+    def make(activation):
+        return type("Mine", (Flat,), {"forward": lambda self, x: self.out(activation(self.hidden(x.flatten(1))))})
+
+    first, again, edited = (train("cpu", SHORT, net=make(f)) for f in (torch.relu, torch.relu, torch.tanh))
+    assert first.path == again.path != edited.path
+    Run.open(first.path, net=make(torch.tanh)).evaluate()
+    assert "computes something else" in capsys.readouterr().err
+    with pytest.raises(InputError, match="another net"):
+        Run.open(first.path, net=convolutional).evaluate()
+
+
+class Branching(Flat):
+    def forward(self, x):
+        return super().forward(x if x.mean() < 9 else -x)
+
+
+def test_a_net_that_cannot_be_captured_runs_eagerly_with_the_reason(capsys):
+    with taping():
+        assert train("cpu", SHORT, net=Branching).result["execution"] == "eager"
+    assert "could not be captured (not capturable" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("net", "message"),
+    [
+        (
+            lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 7)),
+            r"the shape \(3, 7\) for 3 images; expected \(3, 10\)",
+        ),
+        (lambda: nn.Linear(784, 10), r"failed on floats of shape \(batch, 1, height, width\)"),
+        (nn.Linear, "without arguments"),
+        (lambda: 3, "expected a torch.nn.Module"),
+        ("nowhere:Net", "cannot be imported"),
+    ],
+)
+def test_a_wrong_net_is_refused_before_anything_is_written(net, message):
+    with pytest.raises(InputError, match=message):
+        train("cpu", SHORT, net=net, run_dir="run")
+    assert not Path("run").exists()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("changes", "net"),
+    [
+        *((settings_for(*kind), None) for kind in KINDS[:3]),
+        (SHORT | {"model.members": 3, "model.batch_norm": True, "data.flip": 0.5, "data.shift": 1}, None),
+        (SHORT | {"model.output_lr": 0.3, "model.whitening": 1.0, "model.separable": True}, None),
+        (SHORT, Flat),
+        (SHORT, convolutional),
+    ],
+)
+def test_on_a_gpu_each_kind_is_replayed_resumes_and_matches_stock_lightning(changes, net):
+    whole = train("a100", changes, run_dir="whole", net=net)
+    train("a100", changes | ONE_CHUNK, run_dir="cut", net=net)
+    assert train("a100", changes, run_dir="cut", net=net).result["execution"] == whole.result["execution"] == "graph"
+    torch.testing.assert_close(weights("cut"), weights("whole"), atol=1e-2 if net is convolutional else 0, rtol=0)
+    train("a100", changes | ONE_CHUNK | {"execution": "stock"}, run_dir="mixed", net=net)
+    mixed = train("a100", changes, run_dir="mixed", net=net)
+    assert mixed.result["test_accuracy"] == pytest.approx(whole.result["test_accuracy"], abs=0.02)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_net_that_cannot_be_captured_runs_eagerly(capsys):
+    assert train("a100", SHORT, net=Branching).result["execution"] == "eager"
+    assert "could not be captured" in capsys.readouterr().err

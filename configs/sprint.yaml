@@ -5,10 +5,10 @@ trainer:
   max_epochs: 1
 model:
   num_layers: 1
-  hidden_size: 448
+  hidden_size: 576
   activation: abs
-  lr: 0.14
-  output_lr: 0.2
+  lr: 0.16
+  output_lr: 0.18
   momentum: 0.84
   nesterov: true
   schedule: linear
@@ -16,8 +16,8 @@ model:
   label_smoothing: 0.09
   pixel_power: 0.5
   whitening: 4.0
-  separable: true
-  init_radius: 2.8
+  patterns: 20
+  init_radius: 3.0
   init_waves: true
 data:
   batch_size: 128

@@ -1,6 +1,8 @@
 """The edge of every command: notices, text tables, and errors turned into exit statuses."""
 
+import atexit
 import csv
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -63,6 +65,7 @@ def spreadsheet_text(text: str) -> str:
 
 
 def run_command(main: Callable[[], int | None]) -> NoReturn:
+    atexit.register(gc.freeze)  # spares the interpreter a slow last collection over all that torch imported
     token = _in_command.set(True)
     try:
         status = main() or 0

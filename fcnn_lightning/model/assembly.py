@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..errors import InputError, check_range
 from .locality import Locality, make_local
 from .net import ACTIVATIONS, FCNN
-from .preprocess import Preprocess, SeparablePreprocess
+from .preprocess import Patterns, Preprocess
 from .stack import Stack
 
 MAX_WIDTH = 10**10
@@ -34,6 +35,9 @@ def check_settings(h: Mapping[str, Any]) -> None:
     for width in h["hidden_sizes"] or []:
         check_range("a width in model.hidden_sizes", width, 1, MAX_WIDTH, below=True)
     check_range("model.pixel_power", h["pixel_power"], 0.01, 4)
+    check_range("model.patterns", h["patterns"], 0, 10_000)
+    if h["patterns"] and (h["distance_decay"] or not h["whitening"]):
+        raise InputError("model.patterns needs model.whitening above 0, and no model.distance_decay. Set it to 0.")
     check_range("model.members", h["members"], 1, 10_000)
     for name, choices in CHOICES.items():
         if h[name] not in choices:
@@ -44,36 +48,48 @@ def widths(h: Mapping[str, Any]) -> list[int]:
     return [h["hidden_size"]] * h["num_layers"] if h.get("hidden_sizes") is None else list(h["hidden_sizes"])
 
 
+def input_size(h: Mapping[str, Any]) -> int:
+    return math.prod(min(side, h["patterns"] or side) for side in h["image_shape"])
+
+
 def layer_weights(h: Mapping[str, Any]) -> list[int]:
     """How many weights each layer of one member has."""
-    return [a * b for a, b in pairwise([math.prod(h["image_shape"]), *widths(h), h["num_classes"]])]
+    return [a * b for a, b in pairwise([input_size(h), *widths(h), h["num_classes"]])]
 
 
 def make_preprocess(h: Mapping[str, Any]) -> Preprocess:
-    if h["separable"] and h["whitening"]:
-        return SeparablePreprocess(h["image_shape"], h["pixel_power"], h["whitening"])
+    if h["patterns"]:
+        return Patterns(h["image_shape"], h["pixel_power"], h["whitening"], h["patterns"])
     return Preprocess(math.prod(h["image_shape"]), h["pixel_power"], h["whitening"])
 
 
-def start_one(h: Mapping[str, Any], seed: int | None = None) -> tuple[FCNN, Any]:
+def start_one(h: Mapping[str, Any], preprocess: Preprocess, seed: int | None) -> tuple[FCNN, Any]:
     if seed is not None:
         torch.default_generator.manual_seed(seed)
-    shape = {"input_size": math.prod(h["image_shape"]), "num_classes": h["num_classes"], "hidden_sizes": widths(h)}
+    shape = {"input_size": input_size(h), "num_classes": h["num_classes"], "hidden_sizes": widths(h)}
     net = FCNN(dropout=h["dropout"], activation=h["activation"], batch_norm=h["batch_norm"], **shape)
     if not (widths(h) and (h["init_radius"] or h["distance_decay"])):
         return net, None
-    rectifies = h["activation"] not in ("abs", "tanh", "sigmoid")
-    return net, make_local(net.layers[0], h["image_shape"], h["init_radius"], h["init_waves"], rectifies)
+    first: Any = net.layers[0]
+    local = h["image_shape"], h["init_radius"], h["init_waves"], h["activation"] not in ("abs", "tanh", "sigmoid")
+    if not isinstance(preprocess, Patterns):
+        return net, make_local(first, *local)
+    if not preprocess.needs_fit:  # patches of pixels can be put in terms of the patterns only once those are known
+        make_local(on_pixels := nn.Linear(math.prod(h["image_shape"]), first.out_features), *local)
+        first.load_state_dict({"weight": F.normalize(preprocess.project(on_pixels.weight)), "bias": on_pixels.bias})
+    return net, None
 
 
-def start_net(h: Mapping[str, Any], seeds: Sequence[int] | None = None) -> tuple[FCNN, Locality | None]:
+def start_net(
+    h: Mapping[str, Any], preprocess: Preprocess, seeds: Sequence[int] | None = None
+) -> tuple[FCNN, Locality | None]:
     """The net with its first weights, and what its first layer pays for far ones. With `seeds`, a stack of such."""
     if seeds:
         with torch.random.fork_rng([]):
-            nets, each = zip(*(start_one(h, seed) for seed in seeds))
+            nets, each = zip(*(start_one(h, preprocess, seed) for seed in seeds))
         stack = Stack(nets)
         return stack, Locality(torch.stack(each), h["distance_decay"]) if each[0] is not None else None
-    net, distances = start_one(h)
+    net, distances = start_one(h, preprocess, torch.initial_seed() if h["patterns"] else None)
     return net, None if distances is None else Locality(distances, h["distance_decay"])
 
 

@@ -51,7 +51,7 @@ class FCNNClassifier(LightningModule):
         batch_norm: bool = False,
         optimizer: Literal["sgd", "adam", "adamw"] = "sgd",
         output_lr: float = 1.0,
-        separable: bool = False,
+        patterns: int = 0,
         members: int = 1,
         mirror: bool = False,
         net: Any = None,
@@ -82,7 +82,7 @@ class FCNNClassifier(LightningModule):
             batch_norm: Put batch norm before each activation.
             optimizer: Adam and AdamW take neither momentum nor nesterov, and want a rate near 0.001.
             output_lr: The output layer's rate, as a multiple of lr.
-            separable: Whiten down and across the image apart, which is far less work.
+            patterns: In place of pixels, show the net this many patterns down times as many across; 0 shows pixels.
             members: Train the nets of this many seeds together, and predict by their mean probability.
             mirror: Predict by the mean probability for an image and its mirror image.
             net: A net of your own, from floats (batch, 1, height, width) to logits, in place of the built-in one.
@@ -92,8 +92,8 @@ class FCNNClassifier(LightningModule):
         given = locals()
         self._keywords = {name: given[name] for name in FCNNClassifier.__init__.__kwdefaults__ or ()}
         check_settings(self._settings)
-        if net is not None and members > 1:
-            raise InputError("model.members needs the built-in net. For a net of your own, sweep over seeds.")
+        if net is not None and (members > 1 or patterns):
+            raise InputError("model.members and model.patterns need the built-in net. For your own, sweep over seeds.")
         self.total_updates = math.inf
         self.batch_logging: dict[str, Any] | None = {}  # options of `log`, or None: `fit` has a recorder of its own
         self.member_sums = CatMetric(nan_strategy="disable")
@@ -111,7 +111,7 @@ class FCNNClassifier(LightningModule):
         h = self._settings
         self.preprocess = make_preprocess(h)
         if h.net is None:
-            self.net, self.locality = start_net(h, self.member_seeds(torch.initial_seed()))
+            self.net, self.locality = start_net(h, self.preprocess, self.member_seeds(torch.initial_seed()))
         else:
             self.net, self.locality = make_own(h.net, h.image_shape, h.num_classes), None
         self.accuracy = MulticlassAccuracy(h.num_classes, average="micro", validate_args=False)
@@ -139,12 +139,14 @@ class FCNNClassifier(LightningModule):
         if self.preprocess.needs_fit:
             # It depends on the images alone, not on the seed, so runs in one process share it.
             device, p = self.trainer.strategy.root_device, self.preprocess
-            key = type(p), p.pixel_power, p.whitening, len(data.rows.train), device.type
+            key = self._settings.patterns, p.pixel_power, p.whitening, len(data.rows.train), device.type
             if key not in data.images.fitted:
-                p.fit(data.training_images(FIT_ROWS).to(device))
+                p.fit(data.training_images(FIT_ROWS).to("cpu" if self._settings.patterns else device))
                 data.images.fitted.clear()
                 data.images.fitted[key] = deepcopy(p.state_dict())
             p.load_state_dict(data.images.fitted[key])
+            if self._settings.patterns and repr(self.net) == self._built:
+                self.net = start_net(self._settings, p, self.member_seeds(torch.initial_seed()))[0]
 
     def forward(self, images: Tensor) -> Tensor:
         if not (self._pixels_seen and images.is_cuda):  # a look at every batch would make a GPU wait

@@ -19,7 +19,7 @@ from ..errors import InputError
 NetMaker = nn.Module | Callable[[], nn.Module]
 BUILT_IN_SETTINGS = (
     *("num_layers", "hidden_size", "hidden_sizes", "activation", "batch_norm", "dropout"),
-    *("init_radius", "init_waves", "distance_decay", "output_lr"),
+    *("init_radius", "init_waves", "distance_decay", "output_lr", "patterns"),
 )
 
 

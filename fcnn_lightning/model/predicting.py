@@ -18,7 +18,7 @@ LATER_SETTINGS: dict[str, Any] = {
     "batch_norm": False,
     "members": 1,
     "mirror": False,
-    "separable": False,
+    "patterns": 0,
 }
 
 
@@ -56,7 +56,11 @@ class Model(nn.Sequential):
         self.h = h = LATER_SETTINGS | dict(h) | {"init_radius": 0, "distance_decay": 0}
         self.preprocess = make_preprocess(h)
         with torch.random.fork_rng([]):
-            self.net = start_net(h, range(h["members"]) if h["members"] > 1 else None)[0] if own is None else own
+            self.net = (
+                start_net(h, self.preprocess, range(h["members"]) if h["members"] > 1 else None)[0]
+                if own is None
+                else own
+            )
 
     def __getitem__(self, index: Any) -> Any:
         return nn.Sequential(self.preprocess, self.net)[index]

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from ..errors import InputError
 
 FIT_ROWS = 10_000
+PATTERN_ROWS = 3000
 MAX_WHITENED_PIXELS = 10_000  # the matrix has the square of this many entries
 
 
@@ -33,7 +34,7 @@ class Preprocess(nn.Module):
         if pixels > MAX_WHITENED_PIXELS:
             raise InputError(
                 f"images of {pixels:,} pixels are too large to whiten (the limit is {MAX_WHITENED_PIXELS:,}). "
-                "Shrink them, set model.separable, or set model.whitening to 0 and model.lr to about 0.01."
+                "Shrink them, set model.patterns, or set model.whitening to 0 and model.lr to about 0.01."
             )
         self.register_buffer("matrix", torch.eye(pixels))
 
@@ -49,54 +50,63 @@ class Preprocess(nn.Module):
 
     def fit_centred(self, x: Tensor, mean: Tensor) -> None:
         variances, directions = torch.linalg.eigh((x.T @ x / len(x)).cpu())
-        zca = directions * self.gains_for(variances.clamp_(min=0)) @ directions.T
+        gains = (variances.clamp_(min=0) + self.whitening).rsqrt()
+        gains /= (variances * gains**2).mean().sqrt().clamp(min=1e-6)  # unit variance afterwards
+        zca = directions * gains @ directions.T
         # Scaling, centring and whitening are all linear, so together they are one matrix product.
         self.matrix.copy_(zca * self.scale)
         self.offset.copy_(-mean @ zca)
 
-    def gains_for(self, variances: Tensor) -> Tensor:
-        gains = (variances + self.whitening).rsqrt()
-        return gains / (variances * gains**2).mean().sqrt().clamp(min=1e-6)  # unit variance afterwards
-
     def curve(self, images: Tensor) -> Tensor:
-        return images.flatten(1) ** self.pixel_power
+        x = images.flatten(1)
+        if x.dtype == torch.uint8 and x.is_cpu and self.pixel_power != 1:  # a table is ten times as quick there
+            return (torch.arange(256.0) ** self.pixel_power).expand(len(x), -1).gather(1, x.long())
+        return x**self.pixel_power
 
     def forward(self, images: Tensor) -> Tensor:
         x = self.curve(images)
         return torch.addmm(self.offset, x, self.matrix) if self.whitening else x * self.scale - 1
 
 
-class SeparablePreprocess(Preprocess):
-    """Takes the directions to be products of a pattern down the image and one across it, as they nearly are.
+class Patterns(Preprocess):
+    """Gives the net, in place of pixels, how much an image has of each product of a pattern down and one across it.
 
-    So it needs two small matrices in place of a large one: at 28x28, 112 multiply-adds a pixel in place of 784.
+    The patterns are the principal axes of the columns and of the rows, and their products are nearly those of whole
+    images. So whitening is one gain for each, and the weakest can be left out: 20 x 20 numbers serve for 28 x 28.
     """
 
-    down: Tensor
-    across: Tensor
+    down: Tensor  # (height, patterns)
+    across: Tensor  # (width, patterns)
     gains: Tensor
 
-    def __init__(self, shape: tuple[int, int], pixel_power: float, whitening: float) -> None:
-        self.shape = shape
-        super().__init__(shape[0] * shape[1], pixel_power, whitening)
+    def __init__(self, shape: tuple[int, int], pixel_power: float, whitening: float, patterns: int) -> None:
+        self.shape, self.kept = shape, [min(side, patterns) for side in shape]
+        super().__init__(self.kept[0] * self.kept[1], pixel_power, whitening)
 
     def add_matrices(self, pixels: int) -> None:
-        self.register_buffer("down", torch.eye(self.shape[0]))
-        self.register_buffer("across", torch.eye(self.shape[1]))
-        self.register_buffer("gains", torch.ones(self.shape))
+        self.register_buffer("down", torch.eye(self.shape[0], self.kept[0]))
+        self.register_buffer("across", torch.eye(self.shape[1], self.kept[1]))
+        self.register_buffer("gains", torch.ones(pixels))
+
+    def fit(self, images: Tensor) -> None:
+        super().fit(images[:PATTERN_ROWS].to(self.down.device))
 
     def fit_centred(self, x: Tensor, mean: Tensor) -> None:
         x = x.view(-1, *self.shape)
-        down, across = (torch.linalg.eigh((v.T @ v).cpu())[1] for v in (x.mT.flatten(0, 1), x.flatten(0, 1)))
-        variances = (down.T.to(x.device) @ x @ across.to(x.device)).square_().mean(0).cpu()
-        self.down.copy_(down)
-        self.across.copy_(across)
-        self.gains.copy_(self.gains_for(variances) * self.scale)
-        self.offset.copy_(-self.whiten(mean.to(self.down.device) / self.scale)[0])
+        for patterns, lines in ((self.down, x.mT.flatten(0, 1)), (self.across, x.flatten(0, 1))):
+            axes = torch.linalg.eigh(lines.T @ lines)[1].flip(1)[:, : patterns.shape[1]]
+            patterns.copy_(axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign())  # a solver's signs vary
+        variances = self.project(x).square_().mean(0)
+        gains = (variances + self.whitening).rsqrt()
+        gains /= ((variances * gains**2).sum() / x[0].numel()).sqrt().clamp(min=1e-6)  # the length of whitened pixels
+        self.gains.copy_(gains * self.scale)
+        self.offset.copy_(-self.project(mean.to(x.device))[0] * gains)
 
-    def whiten(self, x: Tensor) -> Tensor:
-        amounts = (self.down.T @ (x.view(-1, *self.shape) @ self.across)).mul_(self.gains)
-        return (self.down @ amounts @ self.across.T).flatten(1)
+    def project(self, x: Tensor) -> Tensor:
+        return (self.down.T @ (x.reshape(-1, *self.shape) @ self.across)).flatten(1)
+
+    def as_pixels(self, weights: Tensor) -> Tensor:
+        return self.down @ weights.reshape(-1, *self.kept) @ self.across.T
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.whiten(self.curve(images)).add_(self.offset)
+        return torch.addcmul(self.offset, self.project(self.curve(images)), self.gains)

@@ -110,9 +110,11 @@ def mistakes(scores: "Evaluation") -> Picture:
 def first_layer(model: Any, shape: tuple[int, int]) -> Picture | None:
     """The first units of the first layer that looks at pixels, or its kernels; of an ensemble, the first member's."""
     weight = next((p for p in model.net.parameters() if p.ndim > 1), None)
+    if weight is not None and hasattr(model.preprocess, "as_pixels"):
+        weight = model.preprocess.as_pixels(weight).flatten(1)
     if weight is None or not (weight.ndim == 4 or weight.shape[-1] == shape[0] * shape[1]):
         return None
-    units = (weight[:, 0] if weight.ndim == 4 else weight.reshape(-1, *weight.shape[-2:])[0].reshape(-1, *shape))[:48]
+    units = (weight[:, 0] if weight.ndim == 4 else weight.reshape(-1, *shape))[:48]
     rows = -(-len(units) // 12)
     figure = Picture(11, 0.95 * rows)
     for n, unit in enumerate(units.numpy(), 1):

@@ -28,7 +28,7 @@ STRUCTURAL = {
     *(f"model.{name}" for name in ("num_layers", "hidden_size", "pixel_power", "whitening")),
     *(f"model.{name}" for name in ("init_radius", "init_waves", "distance_decay")),
     *(f"model.{name}" for name in ("hidden_sizes", "activation", "batch_norm", "optimizer", "output_lr")),
-    *("model.separable", "model.members", "net"),
+    *("model.patterns", "model.members", "net"),
 }
 Identity = dict[str, Any]
 

@@ -76,7 +76,7 @@ class Planner:
             raise InputError("a trial runs on one device. To use several, start the sweep with torchrun.")
         flags = settings.section("trainer") | {"max_epochs": 0}
         if (
-            key := repr([flags, data.source, bool(settings["model.whitening"]), settings["model.separable"]])
+            key := repr([flags, data.source, bool(settings["model.whitening"]), settings["model.patterns"]])
         ) not in self.trainers:
             self.trainers.add(key)  # what only building can check is built once
             make_trainer(plan, self.folder)

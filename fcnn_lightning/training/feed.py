@@ -26,7 +26,7 @@ class Feed:
         pays = device.type == "cuda" or (self.preprocess.whitening and passes > 1.5)  # on a GPU it saves kernels
         fits = images.numel() * dtype.itemsize < min(2**31, free_memory(device) / 4)
         if pays and fits and not (self.shift or data.augmentation.flip):
-            self.inputs = images.new_empty(len(images), images[0].numel(), dtype=dtype)
+            self.inputs = images.new_empty(len(images), self.preprocess(images[:1]).shape[1], dtype=dtype)
             for block, part in zip(self.inputs.split(BLOCK), images.split(BLOCK)):
                 block.copy_(self.preprocess(part))
 

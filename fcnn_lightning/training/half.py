@@ -24,14 +24,13 @@ class HalfCopy:
         return is_plain and module.trainer.precision == "bf16-mixed"
 
     def __call__(self, x: Tensor) -> Tensor:
+        for half in self.halves:
+            half.grad = None
         with torch.no_grad():
             torch._foreach_copy_(self.halves, self.weights)  # type: ignore[arg-type]
         return self.copy(x)
 
-    def zero_grad(self) -> None:
-        self.copy.zero_grad()
-
     def hand_back(self) -> None:
         torch._foreach_copy_(self.gradients, [half.grad for half in self.halves])  # type: ignore[misc]
-        for weight, half, gradient in zip(self.weights, self.halves, self.gradients):
-            weight.grad, half.grad = gradient, None
+        for weight, gradient in zip(self.weights, self.gradients):
+            weight.grad = gradient

@@ -35,10 +35,11 @@ class Replay(SingleDeviceStrategy):
         """An ordinary training loop over a stretch of batches. Nothing in here may read a value back to the host."""
         module, optimizer = self.lightning_module, self.optimizers[0]
         net, seen = self.half or module.net, []
-        net.zero_grad()  # a failed capture may have left some
         for (x, y), rate in zip(self.feed(picks), rates):
             for group, value in zip(optimizer.param_groups, rate):
                 group["lr"] = value  # a tensor on the device: a graph would freeze a float
+            for weight in self.weights:
+                weight.grad = None
             with self.precision_plugin.train_step_context(), normalising_one_row(module.net, y.shape[-1]):
                 logits = net(x)
                 loss = module.objective(logits, y)
@@ -46,7 +47,6 @@ class Replay(SingleDeviceStrategy):
             if self.half:
                 self.half.hand_back()
             optimizer.step()
-            optimizer.zero_grad()
             seen.append(logits.detach())
         return loss.detach(), torch.cat(seen, -2)
 
@@ -90,6 +90,7 @@ class Replay(SingleDeviceStrategy):
         for entry in optimizer.state.values():
             if "step" in entry:  # Adam's count, which the stock path keeps on the host
                 entry["step"] = entry["step"].to(self.root_device)
+        self.weights = list(module.parameters())
         self.half = HalfCopy(module.net) if HalfCopy.suits(module) else None
         self.feed = Feed(module, self.timetable, torch.bfloat16 if self.half else torch.float32)
 
@@ -101,6 +102,6 @@ class Replay(SingleDeviceStrategy):
 
     def teardown(self) -> None:
         self.graphed.drop()  # Lightning now moves the weights to the CPU, away from the addresses in the graph
-        for name in ("feed", "half"):
+        for name in ("feed", "half", "weights"):
             vars(self).pop(name, None)
         super().teardown()

@@ -7,7 +7,7 @@ from lightning import Trainer
 from sklearn.metrics import accuracy_score, log_loss
 
 from fcnn_lightning import FCNN, FashionMNISTDataModule, FCNNClassifier, InputError
-from fcnn_lightning.model.preprocess import Preprocess, SeparablePreprocess
+from fcnn_lightning.model.preprocess import Patterns, Preprocess
 
 from ..recipes import ROOT
 
@@ -163,12 +163,21 @@ def test_the_data_module_comes_back_with_the_runs_settings(run):
         assert (data.source, data.batch_size, data.seed, data.download) == ("sample", size, 0, False)
 
 
-def test_separable_whitening_matches_its_formula(sample):
+def test_patterns_match_their_formula(sample):
     images = sample.train.images[:1500, :20]
-    (preprocess := SeparablePreprocess((20, 28), 0.5, 1.0)).fit(images)
+    (preprocess := Patterns((20, 28), 0.5, 1.0, 6)).fit(images)
     x = np.sqrt(images.numpy() / 255) * 2
     x -= x.mean(0)
-    down, across = (np.linalg.eigh(np.einsum(sums, x, x))[1] for sums in ("nij,nkj->ik", "nij,nik->jk"))
-    amounts = x.reshape(1500, -1) @ (directions := np.kron(down, across))
-    expected = amounts / np.sqrt(amounts.var(0) + 1) @ directions.T
-    np.testing.assert_allclose(preprocess(images), expected / expected.std(), atol=2e-3)
+    down, across = (np.linalg.svd(lines.reshape(-1, lines.shape[2]), False)[2][:6] for lines in (x.swapaxes(1, 2), x))
+    amounts = x.reshape(1500, -1) @ np.kron(down, across).T
+    expected = amounts / np.sqrt(amounts.var(0) + 1)
+    expected *= np.sqrt(560 / expected.var(0).sum())
+    np.testing.assert_allclose(preprocess(images).abs(), abs(expected), atol=1e-2)  # a pattern's sign is free
+
+
+def test_with_all_patterns_the_local_start_is_still_local():
+    model = FCNNClassifier(1, 16, lr=0, whitening=1.0, init_radius=0.8, init_waves=True, patterns=28)
+    Trainer(**QUIET).fit(model, FashionMNISTDataModule("sample"))
+    assert (
+        model.preprocess.as_pixels(model.first_layer.weight).flatten(1).square().topk(16).values.sum(1) > 0.95
+    ).all()

@@ -44,6 +44,7 @@ def assert_as_if_alone(trial, tolerance=1e-4):
     ("grid", "changes"),
     [
         ({}, {"data.flip": 0.5, "model.distance_decay": 0.01}),
+        ({}, {"model.patterns": 12}),
         *(({key: values}, {}) for key, values in EVERYTHING.items()),
         (EVERYTHING, {"model.batch_norm": True, "model.output_lr": 0.5, "model.activation": "tanh"}),
         (EVERYTHING, {"model.optimizer": "adam", "model.activation": "tanh"}),

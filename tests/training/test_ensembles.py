@@ -17,7 +17,7 @@ RICH = {
 }
 
 
-@pytest.mark.parametrize("changes", [{}, RICH])
+@pytest.mark.parametrize("changes", [{"model.patterns": 20}, RICH])
 def test_an_ensemble_is_the_mean_probability_of_the_runs_of_its_seeds(changes, sample):
     run = assert_every_path_agrees(BASE | changes | {"model.members": 3})
     alone = [train("cpu", BASE | changes | {"seed_everything": seed}) for seed in (5, 6, 7)]

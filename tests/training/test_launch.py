@@ -191,8 +191,9 @@ def test_running_out_of_memory_gets_advice():
 
 
 @pytest.mark.full_data
-def test_the_a100_preset_reaches_its_accuracy_on_the_full_set():
-    result = train("a100", {"data.download": False}).result
+@pytest.mark.parametrize("preset", ["a100", "sprint"])
+def test_the_quick_presets_reach_their_accuracy_on_the_full_set(preset):
+    result = train(preset, {"data.download": False}).result
     assert (result["dataset"], result["test_count"], result["epochs"]) == ("fashion-mnist", 10_000, 1)
     assert result["test_accuracy"] >= 0.897
 

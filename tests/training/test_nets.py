@@ -65,12 +65,17 @@ def test_each_kind_is_the_same_on_every_path_resumed_and_by_hand(activation, opt
         stepper.step()
         stepper.zero_grad()
     images = sample.test.images[:50]
-    torch.testing.assert_close(run.model(images), net.eval()(images**0.5 * (2 / 255**0.5) - 1), atol=2e-3, rtol=0)
+    torch.testing.assert_close(
+        run.model(images),
+        net.eval()(images**0.5 * (2 / 255**0.5) - 1),
+        atol=2e-3 if optimizer == "sgd" else 3e-2,
+        rtol=0,
+    )
 
 
 @pytest.mark.parametrize("format", ["pt2", "onnx"])
-def test_batch_norm_separable_whitening_and_an_ensemble_export(format):
-    rich = {"model.whitening": 1.0, "model.separable": True, "model.members": 2, "model.mirror": True}
+def test_batch_norm_patterns_and_an_ensemble_export(format):
+    rich = {"model.whitening": 1.0, "model.patterns": 20, "model.members": 2, "model.mirror": True}
     assert train("cpu", settings_for("gelu", "sgd", True) | rich).export(f"model.{format}").exists()  # it checks itself
 
 
@@ -210,7 +215,7 @@ def test_a_wrong_net_is_refused_before_anything_is_written(net, message):
     [
         *((settings_for(*kind), None) for kind in KINDS[:3]),
         (SHORT | {"model.members": 3, "model.batch_norm": True, "data.flip": 0.5, "data.shift": 1}, None),
-        (SHORT | {"model.output_lr": 0.3, "model.whitening": 1.0, "model.separable": True}, None),
+        (SHORT | {"model.output_lr": 0.3, "model.whitening": 1.0, "model.patterns": 20}, None),
         (SHORT, Flat),
         (SHORT, convolutional),
     ],

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api import Run, compare_runs, train
     from .benchmark.suite import run_benchmark
+    from .data.any_loader import resident
     from .data.datamodule import FashionMNISTDataModule
     from .diagnosis.session import diagnose_call
     from .errors import InputError, RunFailed
@@ -23,6 +24,7 @@ _HOMES = {
     "RunFailed": "errors",
     "compare_runs": "api",
     "diagnose_call": "diagnosis.session",
+    "resident": "data.any_loader",
     "run_benchmark": "benchmark.suite",
     "run_sweep": "sweeps.runner",
     "train": "api",
@@ -36,6 +38,7 @@ __all__ = [
     "RunFailed",
     "compare_runs",
     "diagnose_call",
+    "resident",
     "run_benchmark",
     "run_sweep",
     "train",

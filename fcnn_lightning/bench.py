@@ -11,12 +11,12 @@ def main() -> None:
     parser.add_argument(
         "--quick", action="store_true", help="short epochs on a CPU, one seed, and no full baseline run"
     )
-    parser.add_argument("--output", metavar="DIR", default="bench", help="where bench.json and ladder.png go")
+    parser.add_argument("--output", metavar="DIR", default="bench", help="where bench.json and the charts go")
     parser.add_argument("--source", default="fashion-mnist", help="as --data.source of fit")
     parser.add_argument("--rounds", type=int, default=3, help="how often each epoch is timed")
     args = parser.parse_args()
     print(run_benchmark(args.quick, args.output, args.source, args.rounds))
-    notice(f"The figures and the chart are in {args.output}.")
+    notice(f"The figures and the charts are in {args.output}.")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,12 @@
 """Say why a PyTorch or Lightning training script is slow. The script really runs, and is stopped after a while."""
 
 import argparse
-import runpy
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
 from .console import run_command
+from .diagnosis.script import run_script
 from .diagnosis.session import diagnose_call
 from .errors import InputError
 from .storage import write_json
@@ -29,9 +29,7 @@ def main() -> int:
     sys.argv = [str(args.script), *args.arguments]
     sys.path.insert(0, str(script.parent))
     with redirect_stdout(sys.stderr):
-        diagnosis = diagnose_call(
-            lambda: runpy.run_path(str(script), run_name="__main__"), args.updates, args.seconds, args.timeout
-        )
+        diagnosis = diagnose_call(lambda: run_script(script), args.updates, args.seconds, args.timeout)
     print(diagnosis)
     if output:
         write_json(output, diagnosis.as_dict())

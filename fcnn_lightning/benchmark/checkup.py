@@ -20,6 +20,8 @@ RUNS: dict[str, tuple[str, dict[str, object]]] = {
     "a100": ("a100", {}),
     "a100, no graph": ("a100", {"execution": "eager"}),
     "a100, stock Lightning": ("a100", {"execution": "stock"}),
+    "a100, 32 members": ("a100", {"model.members": 32}),
+    "sprint": ("sprint", {}),
 }
 
 

@@ -2,9 +2,11 @@
 
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from ..training.launch import launch
 from . import peers
 
 NAIVE_ROWS = 300
+MEMBERS, STACK_SIZE = (1, 4, 16, 64), 64
 OURS = "fused SGD, in chunks"  # the rung that does the same work as the peers: fp32, no graph
 
 
@@ -33,6 +36,8 @@ class Contender:
 def short_run(images: ImageSet, rows: int, preset: str, overrides: dict[str, Any]) -> dict[str, Any]:
     """The result of a real run on the first rows, in a folder that is thrown away."""
     part = replace(images, train=images.train[:rows], test=images.test[:100])
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")  # Linux's way to reset the process's peak memory
     with tempfile.TemporaryDirectory() as folder:
         settings = from_python(preset, overrides | {"data.val_size": 0, "run_dir": folder, "checkpoint_seconds": 1e6})
         return Run(launch(settings, part, verbose=False)).result
@@ -61,7 +66,7 @@ def contenders(images: ImageSet, rows: int, device: torch.device, epochs: int) -
         rung("baseline", "baseline", {}),
         rung("resident data", "baseline", resident),
         rung(OURS, "baseline", fused),
-        rung("mixed precision", "baseline", mixed, None if has_native_bf16(device) else "needs a GPU with bf16"),
+        rung("mixed precision", "baseline", mixed, None if has_native_bf16(device) else "needs native bf16"),
         rung(
             "graph replay", "baseline", mixed | {"execution": "auto"}, None if device.type == "cuda" else "needs a GPU"
         ),
@@ -70,4 +75,27 @@ def contenders(images: ImageSet, rows: int, device: torch.device, epochs: int) -
         peer("torch loop, resident, fused", peers.resident_loop),
         peer("JAX, one jitted scan", peers.jax_scan, None if find_spec("jax") else "JAX is not installed"),
         peer("floor: matrix products alone", peers.matrix_products),
+    ]
+
+
+def stack_contenders(images: ImageSet, rows: int, device: torch.device, peaks: dict[str, int]) -> list[Contender]:
+    """Nets of width 64 at batch 64, in fp32. Notes each stack's peak memory in `peaks`."""
+
+    def ours(members: int) -> float:
+        small = {"model.hidden_size": STACK_SIZE, "data.batch_size": STACK_SIZE, "model.members": members}
+        result = short_run(images, rows, "baseline", small | {"data.resident": True, "trainer.max_epochs": 2})
+        peaks[f"stack of {members}"] = result["peak_memory_bytes"]
+        return result["epoch_seconds"][-1]
+
+    jax = partial(
+        peers.jax_scan, images.train[:rows], device, 2, batch=STACK_SIZE, sizes=(784, STACK_SIZE, STACK_SIZE, 10)
+    )
+    lacking = None if find_spec("jax") else "JAX is not installed"
+    return [
+        contender
+        for members in MEMBERS
+        for contender in (
+            Contender("stacks", f"stack of {members}", rows, partial(ours, members)),
+            Contender("stacks", f"JAX with {members}", rows, partial(jax, members=members), lacking),
+        )
     ]

@@ -4,6 +4,7 @@ The work: the 784-1024-1024-10 net, batches of 128, SGD at 0.01 with momentum 0.
 On a GPU the tuned ones use TF32, as our fast path and JAX do.
 """
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -126,17 +127,22 @@ def stock_lightning(split: Split, device: torch.device, epochs: int) -> float:
     return module.seconds
 
 
-def jax_scan(split: Split, device: torch.device, epochs: int) -> float:
-    """In a process of its own: JAX's threads do not survive the forks of a DataLoader."""
+def in_jax(name: str, split: Split, device: torch.device, test: Split | None = None, **arguments: Any) -> Any:
+    """Call a function of jax_peers.py."""
+    rows: dict[str, Any] = {"images": split.images, "labels": split.labels}
+    rows |= {"test_images": test.images, "test_labels": test.labels} if test else {}
     with tempfile.TemporaryDirectory() as scratch:
-        np.savez(file := Path(scratch, "rows.npz"), images=split.images.numpy(), labels=split.labels.numpy())
-        arguments = map(
-            str, (Path(__file__).with_name("jax_scan.py"), file, device.type, epochs, BATCH, LR, MOMENTUM, *SIZES)
-        )
-        done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+        np.savez(file := Path(scratch, "rows.npz"), **{key: tensor.numpy() for key, tensor in rows.items()})
+        command: list[Any] = [Path(__file__).with_name("jax_peers.py"), file, device.type, name, json.dumps(arguments)]
+        done = subprocess.run([sys.executable, *command], capture_output=True, text=True)
     if done.returncode:
         raise RunFailed(f"JAX failed: {done.stderr.strip().rpartition(chr(10))[2][:80]}")
-    return float(done.stdout)
+    return json.loads(done.stdout)
+
+
+def jax_scan(split: Split, device: torch.device, epochs: int, **changes: Any) -> float:
+    work = {"epochs": epochs, "batch": BATCH, "lr": LR, "momentum": MOMENTUM, "sizes": SIZES, "members": 1}
+    return in_jax("epoch_seconds", split, device, None, **work | changes)
 
 
 def matrix_products(split: Split, device: torch.device, epochs: int) -> float:

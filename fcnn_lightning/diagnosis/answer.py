@@ -8,8 +8,8 @@ from ..console import text_table
 from .findings import findings_of
 from .measurements import Measurements
 
-PHASE_NAMES = {"data": "waiting for data"}
-OUTSIDE = "Most of the time goes outside the model: look at what else the loop does, such as making batches or logging."
+PHASE_NAMES = {"data": "waiting for data", "trainer": "Lightning's Trainer", "logging": "self.log and progress bar"}
+SUITED = "Your net also suits this package's fast path, which adds CUDA graphs, curves and resuming:"
 LOW_MEMORY = (
     "Low memory use is not a fault: memory is room, not speed. A small model needs little of it however fast it runs, "
     "so judge by images a second and by time to accuracy."
@@ -20,9 +20,15 @@ class Diagnosis:
     def __init__(self, measurements: Measurements) -> None:
         self.measurements = measurements
         self.findings = findings_of(measurements)
+        gains = [finding.speedup for finding in self.findings if finding.speedup]
+        self.speedup = gains[0] if len(gains) == 1 else measurements.gains.get("all")  # of all the changes together
 
     def as_dict(self) -> dict[str, Any]:
-        return {"findings": [asdict(finding) for finding in self.findings], "measurements": asdict(self.measurements)}
+        return {
+            "findings": [asdict(finding) for finding in self.findings],
+            "speedup": self.speedup,
+            "measurements": asdict(self.measurements),
+        }
 
     def __repr__(self) -> str:
         m = self.measurements
@@ -40,15 +46,22 @@ class Diagnosis:
             parts.append(wrap(f"{reason}. Check the script's arguments; if it needs long to start, raise the timeout."))
         for n, finding in enumerate(self.findings, 1):
             cost = f", about {finding.cost:.0%} of the time" if finding.cost else ""
+            gain = finding.speedup and f"Gain: about {finding.speedup:.1f} times as fast, from this change alone."
             body = [finding.message, finding.line and f"Where: {finding.line}", f"Change: {finding.change}"]
-            parts.append(
-                "\n".join([f"{n}. {finding.id} ({finding.severity}{cost})", *(wrap(t, "   ") for t in body if t)])
-            )
-        if m.phases and m.share("other") > 0.5:
-            parts.append(wrap(OUTSIDE))
-        elif m.phases and not m.skipped and not any(finding.severity == "major" for finding in self.findings):
+            lines = [f"{n}. {finding.id} ({finding.severity}{cost})", *(wrap(text, "   ") for text in body if text)]
+            lines += [textwrap.indent(finding.code or "", " " * 7), wrap(gain or "", "   ")]
+            parts.append("\n".join(filter(None, lines)))
+        parts += [wrap(f"Not measured: {reason}") for reason in m.skipped]
+        if m.suited_net:
+            call = f'train("baseline", {{"data.resident": True}}, net={m.suited_net})'
+            parts.append(f"{wrap(SUITED)}\n    from fcnn_lightning import train\n    {call}")
+        if m.phases and not m.skipped and not any(finding.severity == "major" for finding in self.findings):
             parts.append("Nothing major was found.")
-        return "\n\n".join(parts + [wrap(f"Not measured: {reason}") for reason in m.skipped])
+        if self.speedup:
+            parts.append(
+                wrap(f"All of the changes together: about {self.speedup:.1f} times as fast, as measured on a copy.")
+            )
+        return "\n\n".join(parts)
 
 
 def wrap(text: str, indent: str = "") -> str:

@@ -1,12 +1,14 @@
 """From measurements to ranked findings. Nothing here touches torch, so GPU cases can be tested anywhere."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from .edits import made_resident, source_of, with_argument
 from .measurements import Measurements
 
 Severity = Literal["major", "minor", "note"]
-DATA_MINOR, DATA_MAJOR = 0.15, 0.35  # shares of an update spent waiting
+MINOR, MAJOR = 0.15, 0.35  # shares of the time that a change would save
+MOVE = "images, labels = images.to(device), labels.to(device)"
 
 
 @dataclass(frozen=True)
@@ -18,66 +20,114 @@ class Finding:
     line: str | None = None
     cost: float | None = None  # the share of the time that the change would save; None if not measured
     speedup: float | None = None
+    code: str | None = None  # the lines to change, as they should read
+
+
+def measured(m: Measurements, id: str, message: str, change: str, line: str | None, code: str, gain: float) -> Finding:
+    cost = max(0.0, 1 - 1 / gain)
+    severity: Severity = "major" if cost >= MAJOR else "minor" if cost >= MINOR else "note"
+    return Finding(id, severity, message, change, line, cost, gain if cost >= MINOR else None, code)
 
 
 def small_batch(m: Measurements) -> Finding | None:
-    if not (m.best_batch and m.best_batch_rate):
+    if not m.best_batch or (gain := m.gains.get("small-batch", 0)) < 1.4:
         return None
-    # Beside a DataLoader, the rest of the loop runs once an update. Without one, it may be making every image.
-    other = m.phases["other"] / m.images_per_update * (1 if m.workers is None else m.batch_size / m.best_batch)
-    speedup = 1 / (1 / m.best_batch_rate + other) / m.rate
-    if speedup < 1.4:
-        return None
+    rates = ", ".join(f"{size}: {rate:,.0f}" for size, rate in m.model_rates.items())
+    message = (
+        f"At batch size {m.batch_size}, the fixed cost of each update dominates. The gains flatten at {m.best_batch}. "
+        f"Images/s of the model alone, by batch size: {rates}."
+    )
+    change, code = f"Use a batch size of {m.best_batch}.", [with_argument(m, "loader", "batch_size", m.best_batch)]
+    if m.lr:
+        rate, rule = scaled_rate(m, m.best_batch / m.batch_size)
+        change += f" There will be fewer updates, so try the rate {rate:.2g} in place of {m.lr:.2g} ({rule}), "
+        change += "and halve it if the loss jumps."
+        code.append(with_argument(m, "optimizer", "lr", f"{rate:.2g}"))
+    line = m.lines.get("loader") or m.lines.get("forward")
+    finding = measured(m, "small-batch", message, change, line, "\n".join(code), gain)
     # Throughput nearly always rises with the batch. Past these sizes that is a trade against accuracy, not a fault.
     is_small = m.batch_size < (256 if m.device.startswith("cuda") else 64)
-    rates = ", ".join(f"{size}: {rate:,.0f}" for size, rate in m.model_rates.items())
-    return Finding(
-        "small-batch",
-        "major" if is_small and speedup >= 2 else "minor",
-        f"At batch size {m.batch_size}, the fixed cost of each update dominates. At {m.best_batch}, where the gains "
-        f"flatten, the script should run about {speedup:.1f} times as fast. "
-        f"Images/s of the model alone, by batch size: {rates}.",
-        f"Use a batch size of {m.best_batch}, and raise the learning rate with it, as there will be fewer updates.",
-        m.lines.get("loader") or m.lines.get("forward"),
-        1 - 1 / speedup,
-        speedup,
-    )
+    return replace(finding, severity="major" if is_small and gain >= 2 else "minor")
+
+
+def scaled_rate(m: Measurements, times: float) -> tuple[float, str]:
+    is_sgd = m.optimizer == "SGD"
+    rate, cap = (m.lr * times, min(0.2, 1 - m.momentum)) if is_sgd else (m.lr * times**0.5, 0.003)
+    rule = "in step with the batch" if is_sgd else "with the root of the batch size"
+    return (rate, rule) if rate <= cap else (max(cap, m.lr), f"{rule}, up to what is usually stable")
 
 
 def data_bound(m: Measurements) -> Finding | None:
-    if m.workers is None or not m.phases or (waiting := m.share("data")) < DATA_MINOR:
+    if m.workers is None or not m.phases:
+        return None
+    waiting, line = m.share("data"), m.lines.get("loader")
+    gain = m.gains.get("data-bound")
+    if (1 - 1 / gain if gain else waiting) < MINOR:
         return None
     message = f"The loop waits for its DataLoader ({m.workers} workers) for {waiting:.0%} of the time."
-    changes = []
-    if m.loader_rates:
-        rates = ", ".join(f"{count}: {rate:,.0f}" for count, rate in m.loader_rates.items())
-        message += f" Images/s of the loader alone, by worker count: {rates}."
-        best = max(m.loader_rates, key=m.loader_rates.__getitem__)
-        if m.loader_rates[best] > 1.2 * m.loader_rates.get(m.workers, 0):
-            changes.append(f"Set num_workers={best}" + (" and persistent_workers=True." if best else "."))
-    if m.resident_rate:
-        message += f" Tensors kept on the device would give {m.resident_rate:,.0f}."
-        changes.append("The set fits in memory: transform it once, keep it on the device, and index batches from it.")
-    change = (
-        " ".join(changes) or "Make each item cheaper: do the fixed transforms once, and the others on whole batches."
+    if gain and m.workers and m.workers + 1 >= m.cores and waiting < 0.8 * (1 - 1 / gain):
+        message += f" It costs more than that: the workers take this machine's {m.cores} cores away from the model."
+    if gain and m.resident_rate:
+        change = "Read the set once, which takes about one epoch of loading, and keep it on the device."
+        return measured(m, "data-bound", message, change, line, made_resident(m), gain)
+    message += f" It cannot be made resident: {m.not_resident}." if m.not_resident else ""
+    if gain:
+        code = with_argument(m, "loader", "num_workers", m.best_workers)
+        change = f"Use {m.best_workers} worker(s)" + (", and persistent_workers=True." if m.best_workers else ".")
+        return measured(m, "data-bound", message, change, line, code, gain)
+    change = "Make each item cheaper: do the fixed transforms once, and the others on whole batches."
+    code = "loader = resident(loader_with_only_the_fixed_transforms)\nfor x, y in loader:\n    x = augment(x)"
+    return Finding("data-bound", "major" if waiting >= MAJOR else "minor", message, change, line, waiting, None, code)
+
+
+def trainer(m: Measurements) -> Finding | None:
+    if not m.phases or (share := m.share("trainer", "logging")) < MINOR:
+        return None
+    logging = m.share("logging")
+    message = (
+        f"Lightning's own work takes {1000 * share * m.update_seconds:.2f} ms an update, {share:.0%} of the time, "
+        "whatever the batch size."
     )
-    severity: Severity = "major" if waiting >= DATA_MAJOR else "minor"
-    return Finding("data-bound", severity, message, change, m.lines.get("loader"), waiting, 1 / max(1 - waiting, 0.001))
+    if logging < MINOR:
+        change = "Make fewer, larger updates, so that the Trainer's cost is shared by more images."
+        larger = with_argument(m, "loader", "batch_size", m.best_batch or 4 * m.batch_size)
+        return Finding("trainer", "minor", message, change, m.lines.get("trainer"), share, None, larger)
+    message += f" {logging:.0%} is self.log and the progress bar, which reads back what prog_bar=True gives it."
+    code = [f"if batch_idx % 50 == 0:\n    {source_of(m.lines['log'])}"] if "log" in m.lines else []
+    code.append("Trainer(..., enable_progress_bar=False)")
+    line, change = m.lines.get("log") or m.lines.get("trainer"), "Log less often, and turn the progress bar off."
+    return measured(m, "trainer", message, change, line, "\n".join(code), 1 / (1 - logging))
+
+
+def loop(m: Measurements, least: float = MAJOR) -> Finding | None:
+    reads = m.host_read_seconds / m.update_seconds if m.phases and m.device != "cpu" else 0
+    if not m.phases or (share := max(0, m.share("other", "transfer") - reads)) < least:
+        return None
+    message = f"{share:.0%} of the time goes outside the model and the loader, most of all to the line below."
+    change = "Do it once before the loop, on whole batches at a time, or only now and then."
+    code = f"if step % 100 == 0:  # if it is only for watching\n    {source_of(m.lines.get('loop', '...'))}"
+    return Finding("loop", "minor", message, change, m.lines.get("loop"), share, None, code)
+
+
+def fused(m: Measurements) -> Finding | None:
+    if (gain := m.gains.get("fused", 1)) < 1 / (1 - MINOR):
+        return None
+    message = f"{m.optimizer} takes {m.share('optimizer'):.0%} of the time, in several passes over each weight."
+    code = with_argument(m, "optimizer", "fused", True)
+    return measured(m, "fused", message, "Let it make one pass.", m.lines.get("optimizer"), code, gain)
 
 
 def host_sync(m: Measurements) -> Finding | None:
     if not m.phases or m.host_reads < 0.5:
         return None
     message = f"A tensor is read back to Python {m.host_reads:.1f} time(s) an update (.item(), .cpu() or a print). "
-    change = "Add up loss.detach() in a tensor, and read it once an epoch."
+    change, line = "Add it up in a tensor, and read that once an epoch.", m.lines.get("host-read")
+    code = source_of(line).replace(".item()", ".detach()") if line and ".item()" in line else "total += loss.detach()"
     if not m.device.startswith("cuda"):
         message += "That costs nothing on a CPU; on a GPU each read makes Python wait for the device."
-        return Finding("host-sync", "note", message, change, m.lines.get("host-read"))
-    # Without the reads, host and device would overlap: the shorter of their two times is what is lost.
-    blocked = m.host_read_seconds / m.update_seconds
-    cost = max(0.0, min(blocked, 1 - blocked))
-    message += f"Python waits there for {blocked:.0%} of the time, and cannot queue the next update meanwhile."
-    return Finding("host-sync", "major" if cost >= 0.3 else "minor", message, change, m.lines.get("host-read"), cost)
+        return Finding("host-sync", "note", message, change, line, code=code)
+    message += f"Python waits there for {m.host_read_seconds / m.update_seconds:.0%} of the time."
+    return measured(m, "host-sync", message, change, line, code, m.gains.get("host-sync", 1))
 
 
 def device(m: Measurements) -> Finding | None:
@@ -91,7 +141,9 @@ def device(m: Measurements) -> Finding | None:
         )
         stage = " in evaluation" if m.crash_in_evaluation else ""
         change = "Move every batch, images and labels, with .to(device), in the evaluation loop as in training."
-        return Finding("device", "major", f"The script crashed{stage} because {where}.", change, m.crash_line)
+        return Finding(
+            "device", "major", f"The script crashed{stage} because {where}.", change, m.crash_line, code=MOVE
+        )
     if m.gpu and m.device == "cpu" and m.updates:
         change = 'Call model.to("cuda") before making the optimizer, and move each batch there too.'
         return Finding(
@@ -100,6 +152,7 @@ def device(m: Measurements) -> Finding | None:
             f"This machine has a GPU ({m.gpu}), but the model is on the CPU.",
             change,
             m.lines.get("forward"),
+            code=f'device = "cuda"\nmodel.to(device)\n{MOVE}',
         )
     return None
 
@@ -108,31 +161,49 @@ def optimizer(m: Measurements) -> Finding | None:
     if not m.plain_sgd:
         return None
     message = "SGD without momentum usually needs more epochs for the same accuracy. This is a hint, not measured."
-    return Finding("optimizer", "note", message, "Pass momentum=0.9.", m.lines.get("optimizer"))
+    return Finding(
+        "optimizer",
+        "note",
+        message,
+        "Pass momentum=0.9, and a tenth of any rate advised above.",
+        m.lines.get("optimizer"),
+        code=with_argument(m, "optimizer", "momentum", 0.9),
+    )
 
 
 def precision(m: Measurements) -> Finding | None:
     if not m.phases:
         return None
     if m.dtype == "bfloat16" and not m.native_bf16:
-        message, change, other = "This device only emulates bf16.", "Train in fp32 on this device.", "fp32"
+        message, change, on = "This device only emulates bf16.", "Train in fp32 on this device.", ", enabled=False"
     elif m.device.startswith("cuda") and m.tensor_cores and m.dtype == "float32" and not m.tf32:
-        message, other = "Matrix products run in fp32 without TF32, which leaves the tensor cores idle.", "bf16"
-        change = 'Call torch.set_float32_matmul_precision("high"), or use torch.autocast with bfloat16.'
+        message = "Matrix products run in fp32 without TF32, which leaves the tensor cores idle."
+        change, on = "Run the forward pass in bf16.", ""
     else:
         return None
-    if not (m.other_precision_rate and m.batch_size in m.model_rates):
-        return Finding("precision", "note", f"{message} The cost was not measured.", change, m.lines.get("forward"))
-    gain = m.other_precision_rate / m.model_rates[m.batch_size]
-    cost = max(0.0, 1 - 1 / gain) * m.share("forward", "backward", "optimizer")
-    message += f" In {other}, a copy of the model ran {gain:.1f} times as fast."
-    severity: Severity = "major" if cost >= 0.5 else "minor" if cost >= 0.1 else "note"
-    return Finding("precision", severity, message, change, m.lines.get("forward"), cost, 1 / (1 - cost))
+    line = m.lines.get("forward")
+    code = f'with torch.autocast("{m.device.partition(":")[0]}", torch.bfloat16{on}):\n    {source_of(line or "...")}'
+    if (gain := m.gains.get("precision", 1)) < 1 / (1 - MINOR):
+        message += (
+            " At this size, changing that gains nothing." if "precision" in m.gains else " The cost was not measured."
+        )
+    return measured(m, "precision", message, change, line, code, gain)
 
 
 def findings_of(m: Measurements) -> list[Finding]:
     """The wrong device first, as it voids all else; then by measured cost; then the hints."""
-    found = [
-        finding for rule in (device, small_batch, data_bound, host_sync, precision, optimizer) if (finding := rule(m))
+    rules = device, small_batch, data_bound, trainer, loop, fused, host_sync, precision, optimizer
+    found = [finding for rule in rules if (finding := rule(m))]
+    found.sort(key=lambda f: (f.id != "device", f.cost is None, f.severity != "major", -(f.cost or 0)))
+    if not m.phases or any(finding.severity == "major" for finding in found):
+        return found
+    # A script that is twice as slow as its model alone always gets a major finding: the costliest of the causes.
+    alone = m.model_rates.get(m.batch_size) or m.rate / max(m.share("forward", "backward", "optimizer"), 1e-9)
+    causes = [
+        finding for finding in found if finding.id in ("data-bound", "trainer", "loop", "host-sync") and finding.cost
     ]
-    return sorted(found, key=lambda finding: (finding.id != "device", finding.cost is None, -(finding.cost or 0)))
+    if alone < 2 * m.rate:
+        return found
+    worst = causes[0] if causes else loop(m, least=0)
+    assert worst is not None
+    return [replace(worst, severity="major"), *(finding for finding in found if finding is not worst)]

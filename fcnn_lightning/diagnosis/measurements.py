@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-PHASES = ("data", "transfer", "forward", "backward", "optimizer", "other")
+LIGHTNING_PHASES = ("trainer", "logging")
+PHASES = ("data", "transfer", "forward", "backward", "optimizer", *LIGHTNING_PHASES, "other")
 
 
 @dataclass
@@ -26,10 +27,14 @@ class Measurements:
     dtype: str = "float32"  # of the matrix products
     tf32: bool = False
     plain_sgd: bool = False
+    optimizer: str | None = None  # its class, if there is one
+    lr: float = 0.0
+    momentum: float = 0.0
+    cores: int = 1
     workers: int | None = None  # None: no DataLoader
     host_reads: float = 0.0
     host_read_seconds: float = 0.0
-    lines: dict[str, str] = field(default_factory=dict)  # of "loader", "forward", "optimizer" and "host-read"
+    lines: dict[str, str] = field(default_factory=dict)  # of the loader, the optimizer and so on
     memory_used: int = 0
     memory_total: int = 0
 
@@ -42,6 +47,10 @@ class Measurements:
     loader_rates: dict[int, float] = field(default_factory=dict)  # by worker count
     resident_rate: float | None = None
     other_precision_rate: float | None = None  # bf16 in place of fp32, or the reverse
+    best_workers: int | None = None
+    not_resident: str | None = None  # why `resident` would refuse the loader
+    gains: dict[str, float] = field(default_factory=dict)  # how many times as fast with each change, and with "all"
+    suited_net: str | None = None  # how to write it for train(net=...), if it fits there
     skipped: list[str] = field(default_factory=list)  # probes that failed, and why
 
     @property
@@ -53,4 +62,4 @@ class Measurements:
         return self.images_per_update / self.update_seconds
 
     def share(self, *phases: str) -> float:
-        return sum(self.phases[phase] for phase in phases) / self.update_seconds
+        return sum(self.phases.get(phase, 0) for phase in phases) / self.update_seconds

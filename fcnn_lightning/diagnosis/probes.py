@@ -1,186 +1,158 @@
 """Trying the changes out, on copies, with the user's random state put back afterwards."""
 
-import copy
-import itertools
 import random
-import time
 import warnings
-from collections.abc import Callable, Iterator, Sized
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from dataclasses import replace
+from statistics import median
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch import nn
+from torch.utils.data import IterableDataset
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..data.loader import usable_cores
-from ..hardware import synchronize
+from ..data.any_loader import ResidentLoader, check_fit, read_once
+from ..errors import InputError
+from ..model.own_net import make_own
 from .alarm import alarm
-from .findings import DATA_MINOR
+from .findings import findings_of
 from .measurements import Measurements
 from .observer import Observer, tensors_in
+from .stand_in import Setup, StandIn, seconds_each
 
-SECONDS = 0.4  # for each figure
-PROBE_LIMIT = 30
-MAX_BATCH = 4096
+ROUNDS = 3
+PROBE_LIMIT = 90
+MAX_BATCH = 256  # twice that on a GPU. Larger ones are quicker still, but need more epochs for the same accuracy.
 FLAT = 0.8  # a batch size is large enough at this share of the best rate
 
 
-def seconds_each(work: Callable[[], object], device: torch.device, seconds: float = SECONDS, least: int = 2) -> float:
-    started = time.perf_counter()
-    work()
-    synchronize(device)
-    if (first := time.perf_counter() - started) > 3:
-        return first
-    count, started = 0, time.perf_counter()
-    while time.perf_counter() - started < (seconds if count >= least else 3):
-        work()
-        count += 1
-        if count & (count - 1) == 0:  # now and then, so that a GPU's queue stays short
-            synchronize(device)
-    synchronize(device)
-    return (time.perf_counter() - started) / count
+def stand_in_for(seen: Observer) -> StandIn:
+    """Reading from an iterable data set could use it up, and a custom batch sampler cannot be resized."""
+    loader = seen.loader
+    can_copy = loader is not None and loader.batch_size and not isinstance(loader.dataset, IterableDataset)
+    return StandIn(seen, loader if can_copy else None)
 
 
-class ModelCopy:
-    """Repeats the script's forward passes, a backward pass and its optimizer's step, at any batch size."""
-
-    def __init__(self, seen: Observer) -> None:
-        self.modules, self.optimizers = copy.deepcopy(([call.module for call in seen.calls], seen.optimizers))
-        self.inputs = [(call.args, call.kwargs) for call in seen.calls]
-        self.with_grad = [call.with_grad for call in seen.calls]
-        self.batch_size, self.device = seen.batch_size, seen.device
-        for module in self.modules:
-            module.to(self.device)  # Lightning moves a model to the CPU when it stops
-        for optimizer in self.optimizers:
-            optimizer.load_state_dict(optimizer.state_dict())  # which brings its state to the weights' device
-            for group in optimizer.param_groups:
-                group["lr"] = 0.0  # the stand-in loss must not drive the copy into overflow
-
-    def resized(self, value: Any, size: int) -> Any:
-        if isinstance(value, dict):
-            return {key: self.resized(item, size) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return tuple(self.resized(item, size) for item in value)
-        if not isinstance(value, torch.Tensor):
-            return value
-        rows = value.detach()
-        rows = rows[None] if rows.ndim == 1 and self.batch_size == 1 and len(rows) > 1 else rows
-        if rows.ndim and len(rows) == self.batch_size:
-            rows = rows[torch.arange(size) % self.batch_size]
-        return rows.clone().requires_grad_(value.requires_grad)
-
-    def update(self, size: int, dtype: torch.dtype | None) -> Callable[[], None]:
-        inputs = self.resized(self.inputs, size)
-
-        def work() -> None:
-            outputs = []
-            for module, with_grad, (args, kwargs) in zip(self.modules, self.with_grad, inputs):
-                with (
-                    torch.autocast(self.device.type, dtype, enabled=dtype is not None),
-                    torch.set_grad_enabled(with_grad),
-                ):
-                    outputs.append(module(*args, **kwargs))
-            torch.stack(
-                [out.float().square().mean() for out in tensors_in(outputs) if out.requires_grad]
-            ).sum().backward()
-            for optimizer in self.optimizers:
-                optimizer.step()
-            for module in self.modules:
-                module.zero_grad()
-
-        return work
+def as_it_is(loop: StandIn, m: Measurements) -> Setup:
+    workers = None if loop.loader is None else m.workers
+    return Setup(m.batch_size, workers, loop.seen.autocast, reads=m.host_reads >= 0.5)
 
 
-def is_indexable(loader: DataLoader | None) -> bool:
-    """Reading from an iterable data set could use it up, and a custom sampler cannot be resized."""
-    return loader is not None and loader.batch_size is not None and not isinstance(loader.dataset, IterableDataset)
+def besides(loop: StandIn, m: Measurements, size: int) -> float:
+    """The seconds of an update that the stand-in leaves out, as the script took them."""
+    fixed = m.share("trainer", "logging", "other") - m.host_read_seconds / m.update_seconds * (m.device != "cpu")
+    fixed = max(0.0, fixed) + m.share("forward", "backward", "optimizer") * (not loop.seen.calls)
+    loading = m.share("data", "transfer") * (loop.loader is None)
+    if m.workers is None and m.share("other") > 0.5:  # without a loader, the rest may be making every image
+        fixed, loading = fixed - m.share("other"), loading + m.share("other")
+    return m.update_seconds * m.batch_size / m.images_per_update * (fixed + loading * size / m.batch_size)
 
 
-def rows_in(loader: DataLoader) -> int:
-    assert isinstance(loader.dataset, Sized)
-    return len(loader.dataset)
-
-
-def endless_batches(like: DataLoader, size: int, workers: int) -> Iterator[Any]:
-    sampler = torch.utils.data.RandomSampler(range(rows_in(like)), replacement=True, num_samples=2**40)
-    options: dict[str, Any] = {name: getattr(like, name) for name in ("collate_fn", "pin_memory", "worker_init_fn")}
-    return iter(DataLoader(like.dataset, size, sampler=sampler, num_workers=workers, **options))
-
-
-def loop_rate(
-    like: DataLoader, size: int, workers: int, device: torch.device, update: Callable[[], None] | None
-) -> float:
-    batches = endless_batches(like, size, workers)
-
-    def work() -> None:
-        for _ in range(max(workers, 1)):  # workers deliver in bursts, so time whole rounds of them
-            for tensor in tensors_in(next(batches)):
-                tensor.to(device)
-            if update:
-                update()
-
-    return size * max(workers, 1) / seconds_each(work, device, 2.5 * SECONDS, least=4)
-
-
-def fed_rates(loader: DataLoader, m: Measurements, device: torch.device) -> dict[int, float]:
-    """The model's rates, held back by what the loader can deliver."""
-    item_seconds = seconds_each(lambda: loader.dataset[0], torch.device("cpu"), SECONDS / 10)
-    size = max(m.batch_size, min(256, int(0.2 / item_seconds)))  # large, yet loaded in a moment
-    supply = loop_rate(loader, size, loader.num_workers, device, None)
-    if loader.num_workers:
-        return {size: min(rate, supply) for size, rate in m.model_rates.items()}
-    return {size: 1 / (1 / rate + 1 / supply) for size, rate in m.model_rates.items()}
-
-
-def probe_batch_sizes(seen: Observer, m: Measurements) -> None:
-    model, loader = ModelCopy(seen), seen.loader if is_indexable(seen.loader) else None
+def probe_model(loop: StandIn, m: Measurements) -> None:
+    if not loop.seen.calls:
+        return
+    now, device = as_it_is(loop, m), loop.seen.device
     with FlopCounterMode(display=False) as counter:
-        model.update(m.batch_size, seen.autocast)()
+        loop.update(now)()
     m.flops_per_image = counter.get_total_flops() / m.batch_size
-    most = min(MAX_BATCH, rows_in(loader) if loader else MAX_BATCH)
-    for size in [
-        m.batch_size,
-        *(size for size in (8, 32, *(2**n for n in range(6, 13))) if m.batch_size < size <= most),
-    ]:
+    # The model's rates, held back by the rest of the loop and by what the loader can deliver.
+    most, item_seconds = max(MAX_BATCH * (1 + (device.type == "cuda")), 2 * m.batch_size), 0.0
+    if loop.loader is not None:
+        most = min(most, len(loop.loader.dataset))
+        item_seconds = seconds_each(lambda: loop.loader.dataset[0], torch.device("cpu"), 0.1) / max(
+            1, min(now.workers or 0, m.cores - 1)
+        )
+    rates: dict[int, float] = {}
+    for size in [m.batch_size, *(size for size in (8, *(2**n for n in range(5, 13))) if m.batch_size < size <= most)]:
         try:
-            seconds = seconds_each(model.update(size, seen.autocast), seen.device)
+            seconds = seconds_each(loop.update(replace(now, batch_size=size, reads=False)), device)
         except torch.OutOfMemoryError:
             break
-        m.model_rates[size] = size / seconds
-        rates = list(m.model_rates.values())
-        if seconds > 0.5 or (len(rates) > 2 and rates[-1] < 1.15 * rates[-3]):
+        m.model_rates[size], rates[size] = (
+            size / seconds,
+            size / (seconds + besides(loop, m, size) + size * item_seconds),
+        )
+        if seconds > 0.5 or (len(rates) > 2 and rates[size] < 1.15 * list(rates.values())[-3]):
             break
-    rates_fed = fed_rates(loader, m, seen.device) if loader else m.model_rates
-    best = next(size for size, rate in rates_fed.items() if rate >= FLAT * max(rates_fed.values()))
-    if best > m.batch_size:
-        if loader:
-            rate = loop_rate(loader, best, loader.num_workers, seen.device, model.update(best, seen.autocast))
-        else:
-            rate = 1 / (1 / m.model_rates[best] + m.share("data", "transfer") / m.rate)
-        m.best_batch, m.best_batch_rate = best, rate
-    if m.dtype == "bfloat16" or (m.dtype == "float32" and m.native_bf16 and seen.device.type == "cuda"):
-        other = None if m.dtype == "bfloat16" else torch.bfloat16
-        m.other_precision_rate = m.batch_size / seconds_each(model.update(m.batch_size, other), seen.device)
+    if (best := next(size for size, rate in rates.items() if rate >= FLAT * max(rates.values()))) > m.batch_size:
+        m.best_batch = best
 
 
-def probe_loader(seen: Observer, m: Measurements) -> None:
-    loader = seen.loader
-    if loader is None or not loader.batch_size or not is_indexable(loader) or m.share("data") < DATA_MINOR:
+def probe_loader(loop: StandIn, m: Measurements) -> None:
+    if loop.loader is None:
         return
-    for workers in sorted({0, min(2, usable_cores()), min(8, usable_cores()), loader.num_workers}):
-        m.loader_rates[workers] = loop_rate(loader, loader.batch_size, workers, seen.device, None)
-    batch = tensors_in(next(endless_batches(loader, loader.batch_size, 0)))
-    row_bytes = sum(tensor.nbytes for tensor in batch) / loader.batch_size
-    if batch and row_bytes * rows_in(loader) < (m.memory_total - m.memory_used) / 2:
-        rows = max(1, min(rows_in(loader), int(2**27 / row_bytes)))
-        resident = [tensor.to(seen.device)[torch.arange(rows) % len(tensor)] for tensor in batch if tensor.ndim]
-        picks = itertools.cycle(torch.randint(rows, (64, loader.batch_size), device=seen.device))
-        m.resident_rate = loader.batch_size / seconds_each(lambda: [t[next(picks)] for t in resident], seen.device)
+    now, device = as_it_is(loop, m), loop.seen.device
+    try:
+        check_fit(loop.loader, device)
+        item_seconds = seconds_each(lambda: loop.loader.dataset[0], torch.device("cpu"), 0.1)
+        count = min(len(loop.loader.dataset), 8192, max(2, int(1 / item_seconds)))
+        loop.kept = ResidentLoader(loop.loader, *read_once(loop.loader, count, device))
+        m.resident_rate = m.batch_size / loop.seconds(replace(now, workers=None), with_model=False)
+    except InputError as error:
+        m.not_resident = str(error)
+        counts = sorted({0, max(1, min(8, m.cores - 1)), min(8, m.cores), now.workers or 0})
+        m.loader_rates = {n: m.batch_size / loop.seconds(replace(now, workers=n)) for n in counts}
+        m.best_workers = max(m.loader_rates, key=m.loader_rates.__getitem__)
 
 
-def probe_matmul(seen: Observer, m: Measurements) -> None:
+def changes_to_try(loop: StandIn, m: Measurements) -> dict[str, dict[str, Any]]:
+    """By the id of the finding that advises each."""
+    changes: dict[str, dict[str, Any]] = {"small-batch": {"batch_size": m.best_batch}} if m.best_batch else {}
+    if loop.kept or m.best_workers not in (None, m.workers):
+        changes["data-bound"] = {"workers": None if loop.kept else m.best_workers}
+    if not loop.seen.calls:
+        return changes
+    groups = [group for optimizer in loop.seen.optimizers for group in optimizer.param_groups]
+    if m.optimizer in ("SGD", "Adam", "AdamW") and not any(group.get("fused") for group in groups):
+        changes["fused"] = {"fused": True}
+    if m.dtype == "bfloat16" and not m.native_bf16:
+        changes["precision"] = {"dtype": None}
+    elif m.dtype == "float32" and m.tensor_cores and not m.tf32:
+        changes["precision"] = {"dtype": torch.bfloat16}
+    if m.host_reads >= 0.5 and m.device != "cpu":
+        changes["host-sync"] = {"reads": False}
+    return changes
+
+
+def probe_gains(loop: StandIn, m: Measurements) -> None:
+    """Each change is timed in turn with the loop as it is, so that a slow minute of the machine falls on both."""
+    now, changes = as_it_is(loop, m), changes_to_try(loop, m)
+    logging = m.phases.get("logging", 0) * m.batch_size / m.images_per_update
+
+    def measure(setups: dict[str, Setup], saved: float = 0) -> dict[str, float]:
+        rounds = []
+        for _ in range(ROUNDS if setups else 0):
+            before = m.batch_size / (loop.seconds(now) + besides(loop, m, m.batch_size))
+            seconds = {name: loop.seconds(s) + besides(loop, m, s.batch_size) - saved for name, s in setups.items()}
+            rounds.append({name: s.batch_size / seconds[name] / before for name, s in setups.items()})
+        return {name: median(gains[name] for gains in rounds) for name in setups}
+
+    m.gains = measure({name: replace(now, **change) for name, change in changes.items()})
+    m.best_batch_rate = m.gains["small-batch"] * m.rate if m.best_batch else None
+    m.other_precision_rate = m.gains["precision"] * m.rate if "precision" in m.gains else None
+    advised = [finding.id for finding in findings_of(m) if finding.speedup]
+    together = replace(now, **{key: value for name in advised for key, value in changes.get(name, {}).items()})
+    if len(advised) > 1:
+        m.gains |= measure({"all": together}, saved=logging * ("trainer" in advised))
+
+
+def probe_net(loop: StandIn, m: Measurements) -> None:
+    """Whether the script's model takes FashionMNIST's images, flat or not, and gives its ten logits."""
+    inputs = [tensors_in([call.args, call.kwargs]) for call in loop.seen.calls]
+    if len(inputs) == len(inputs[0] if inputs else ()) == 1 and inputs[0][0][0].numel() == 784:
+        net = deepcopy(loop.seen.calls[0].module)
+        for text, wrapped in (("model", net), ("nn.Sequential(nn.Flatten(), model)", nn.Sequential(nn.Flatten(), net))):
+            with suppress(InputError):
+                make_own(wrapped, (28, 28), 10)
+                m.suited_net = m.suited_net or text
+
+
+def probe_matmul(loop: StandIn, m: Measurements) -> None:
+    seen = loop.seen
     side = 4096 if seen.device.type == "cuda" else 1024
     dtype = getattr(torch, m.dtype) if seen.device.type == "cuda" or m.native_bf16 else torch.float32
     matrix = torch.randn(side, side, device=seen.device, dtype=dtype)
@@ -203,12 +175,14 @@ def give_up() -> None:
 
 
 def run_probes(seen: Observer, m: Measurements) -> None:
-    probes = {"matrix products": probe_matmul, "batch sizes": probe_batch_sizes, "loader": probe_loader}
+    probes = {"matrix products": probe_matmul, "batch sizes": probe_model, "loader": probe_loader}
+    probes |= {"the changes' gains": probe_gains, "the net": probe_net}
+    loop = stand_in_for(seen)
     with keeping_random_state(seen.device), torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for name, probe in probes.items():
             try:
                 with alarm(PROBE_LIMIT, give_up):
-                    probe(seen, m)
+                    probe(loop, m)
             except Exception as error:  # any model may refuse to be copied or resized; the other figures still stand
                 m.skipped.append(f"{name}: {type(error).__name__}: {str(error)[:120]}")

@@ -1,13 +1,13 @@
 """One diagnosis: run the user's code under the observer, stop it, and take the measurements."""
 
 import traceback
-from collections import Counter
 from collections.abc import Callable
-from statistics import fmean
+from statistics import fmean, median
 
 import torch
 
 from ..console import notice
+from ..data.loader import usable_cores
 from ..errors import check_range
 from ..hardware import has_native_bf16, peak_memory, total_memory, uses_tf32
 from .alarm import alarm
@@ -17,7 +17,7 @@ from .measurements import Measurements
 from .observer import Observer, Stop
 from .probes import run_probes
 from .timeline import free_running, mean_phases, steady
-from .wrappers import guarding_files, timing_loaders
+from .wrappers import watching
 
 
 def diagnose_call(
@@ -40,9 +40,7 @@ def diagnose_call(
     try:
         with (
             alarm(seconds + timeout, lambda: seen.stop(f"was stopped after {seconds + timeout:g} seconds")),
-            timing_loaders(seen),
-            guarding_files(seen),
-            seen.watching(),
+            watching(seen),
         ):
             function()
     except Stop:
@@ -52,6 +50,8 @@ def diagnose_call(
             m.ending, m.crash = "failed", f"It exited with {leaving.code!r}."
     except Exception as error:
         m.ending, m.crash = "crashed", "".join(traceback.format_exception_only(error)).strip()
+        if "get_ipython" in m.crash:
+            m.crash += ". That is a notebook's cell magic. Remove it, or use diagnose_call in the notebook itself."
         m.crash_line, m.crash_in_evaluation = failing_line(error), seen.evaluating
     m.ending = seen.stopped or m.ending
     describe_device(seen, m)
@@ -64,7 +64,7 @@ def diagnose_call(
 
 def describe_device(seen: Observer, m: Measurements) -> None:
     m.device, m.input_device = str(seen.device), str(seen.input_device)
-    m.native_bf16 = has_native_bf16(seen.device)
+    m.cores, m.native_bf16 = usable_cores(), has_native_bf16(seen.device)
     m.memory_used = peak_memory(seen.device)
     m.memory_total = total_memory(seen.device)
     m.gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
@@ -74,7 +74,7 @@ def describe_device(seen: Observer, m: Measurements) -> None:
 
 
 def describe_updates(seen: Observer, m: Measurements) -> None:
-    m.updates = seen.backward_passes and (len(seen.timeline.updates) or seen.backward_passes)
+    m.updates = len(seen.timeline.updates) or seen.batch_sizes.total()
     if not (updates := steady(seen.timeline.updates)):
         return
     m.phases = mean_phases(updates)
@@ -83,10 +83,12 @@ def describe_updates(seen: Observer, m: Measurements) -> None:
     m.dtype = str(seen.autocast or weights).removeprefix("torch.")
     sgd_groups = [group for o in seen.optimizers if isinstance(o, torch.optim.SGD) for group in o.param_groups]
     m.plain_sgd = bool(sgd_groups) and not any(group["momentum"] for group in sgd_groups)
-    reads = sum((update.host_reads for update in updates), Counter[str | None]())
-    m.host_reads = reads.total() / len(updates) if 2 * sum(bool(u.host_reads) for u in updates) >= len(updates) else 0.0
+    if seen.optimizers:
+        m.optimizer, group = type(seen.optimizers[0]).__name__, seen.optimizers[0].param_groups[0]
+        m.lr, m.momentum = float(group.get("initial_lr", group.get("lr", 0))), float(group.get("momentum", 0))
+    m.host_reads = fmean(u.host_reads for u in updates) if median(u.host_reads for u in updates) else 0.0
     m.host_read_seconds = fmean(update.host_read_seconds for update in free_running(updates))
-    lines = seen.lines | {"host-read": max(reads, key=reads.__getitem__, default=None)}
+    lines = seen.lines | {"loop": max(seen.busy_lines, key=seen.busy_lines.__getitem__, default=None)}
     if seen.loader is not None:
         m.workers, lines["loader"] = seen.loader.num_workers, seen.loader_lines.get(seen.loader)
     m.lines = {name: line for name, line in lines.items() if line}

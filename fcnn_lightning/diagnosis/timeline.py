@@ -1,15 +1,15 @@
 """A stopwatch that books every moment to one phase of one update."""
 
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any
 
 import torch
 
-from .measurements import PHASES
+from .measurements import LIGHTNING_PHASES, PHASES
 
 WARM_UP = 5
 BLOCK = 10
@@ -19,7 +19,7 @@ BLOCK = 10
 class Update:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     images: int = 0
-    host_reads: Counter[str | None] = field(default_factory=Counter)  # by line
+    host_reads: int = 0
     host_read_seconds: float = 0.0
     evaluated: bool = False
     synchronized: bool = False
@@ -38,10 +38,13 @@ class Timeline:
         self.mark = time.perf_counter()
 
     def book(self, wait: bool = False) -> None:
+        phase = self.stack[-1]
         if self.gpu and (wait or self.current.synchronized):
             torch.cuda.synchronize(self.gpu)
+        elif self.gpu and phase == "data" and not torch.cuda.current_stream(self.gpu).query():
+            phase = "hidden"  # the card still has work, so this loading cost nothing
         now = time.perf_counter()
-        self.current.seconds[self.stack[-1]] += now - self.mark
+        self.current.seconds[phase] += now - self.mark
         self.mark = now
 
     def enter(self, phase: str) -> None:
@@ -53,16 +56,18 @@ class Timeline:
         if len(self.stack) > 1:
             self.stack.pop()
 
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        self.enter(name)
-        try:
-            yield
-        finally:
-            self.leave()
+    def timed(self, phase: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.enter(phase)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.leave()
+
+        return call
 
     def end_update(self) -> None:
-        synchronize_next = bool(self.gpu) and (len(self.updates) + 1) // BLOCK % 2 == 0
+        synchronize_next = bool(self.gpu) and (len(self.updates) + 1) // BLOCK % 3 == 0
         self.book(wait=synchronize_next)  # the work that a free block has queued is its own
         self.updates.append(self.current)
         self.current = Update(synchronized=synchronize_next)
@@ -70,7 +75,7 @@ class Timeline:
 
 def steady(updates: list[Update]) -> list[Update]:
     """Without the first updates, which hold the start-up, and those that an evaluation interrupted."""
-    later = updates[min(WARM_UP, max(1, len(updates) // 2)) :]
+    later = updates[max(min(WARM_UP, max(1, len(updates) // 2)), len(updates) // 10) :]
     return [update for update in later if not update.evaluated] or later
 
 
@@ -79,10 +84,10 @@ def free_running(updates: list[Update]) -> list[Update]:
 
 
 def mean_phases(updates: list[Update]) -> dict[str, float]:
-    exact = [update for update in updates if update.synchronized] or updates
-    phases = {phase: fmean(update.seconds[phase] for update in exact) for phase in PHASES}
-    total = fmean(sum(update.seconds.values()) for update in free_running(updates))
-    # A free-running GPU computes while the host loads, so only the loading that sticks out costs time.
+    """The total and the wait for data are those of free updates. The synchronized ones only divide up the rest."""
+    exact, free = [update for update in updates if update.synchronized] or updates, free_running(updates)
+    names = [name for name in PHASES if name not in LIGHTNING_PHASES or any(u.seconds.get("trainer") for u in updates)]
+    phases = {name: fmean(update.seconds.get(name, 0) for update in exact) for name in names}
+    total, data = fmean(sum(u.seconds.values()) for u in free), fmean(u.seconds.get("data", 0) for u in free)
     rest = sum(phases.values()) - phases["data"]
-    data = max(0.0, min(total - rest, fmean(update.seconds["data"] for update in free_running(updates))))
-    return {phase: seconds * (total - data) / rest for phase, seconds in phases.items()} | {"data": data}
+    return {name: seconds * (total - data) / rest for name, seconds in phases.items()} | {"data": data}

@@ -22,8 +22,12 @@ class Feed:
         self.split, self.shift = data.on(device), data.augmentation.shift
         self.inputs: Tensor | None = None
         images = self.split.images
-        passes = getattr(module.net, "members", 1) * (timetable.updates - module.global_step) / timetable.batches
-        pays = device.type == "cuda" or (self.preprocess.whitening and passes > 1.5)  # on a GPU it saves kernels
+        members, epochs = (
+            getattr(module.net, "members", 1),
+            (timetable.updates - module.global_step) / timetable.batches,
+        )
+        # On a GPU it saves kernels. On a CPU, plain scaling costs hardly more than reading floats in place of bytes.
+        pays = device.type == "cuda" or members > 1 or (self.preprocess.whitening and epochs > 1.5)
         fits = images.numel() * dtype.itemsize < min(2**31, free_memory(device) / 4)
         if pays and fits and not (self.shift or data.augmentation.flip):
             self.inputs = images.new_empty(len(images), self.preprocess(images[:1]).shape[1], dtype=dtype)

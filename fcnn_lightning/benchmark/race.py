@@ -93,7 +93,7 @@ def scikit_learn(train: Any, images: ImageSet, seed: int, most_seconds: float) -
     model, seconds, best = MLPClassifier(random_state=np.random.RandomState(seed)), 0.0, 0.0
     for epochs in range(1, model.max_iter + 1):  # noqa: B007
         started = time.perf_counter()
-        model.partial_fit(x, y, range(10))
+        model.partial_fit(x, y, classes=range(10))
         seconds += time.perf_counter() - started
         losses, patience = model.loss_curve_, model.n_iter_no_change + 1
         has_stalled = len(losses) > patience and min(losses[-patience:]) > min(losses[:-patience]) - model.tol

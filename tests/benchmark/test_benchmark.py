@@ -16,6 +16,9 @@ def test_the_command_writes_every_part(monkeypatch):
     monkeypatch.setattr(suite, "QUICK_ROWS", 256)
     monkeypatch.setattr(suite, "BATCH_SIZES", (256,))
     monkeypatch.setattr(contenders, "NAIVE_ROWS", 4)
+    monkeypatch.setattr("fcnn_lightning.benchmark.race.QUICK_SECONDS", 0.1)
+    for module in (suite, contenders):
+        monkeypatch.setattr(module, "MEMBERS", (1, 4))
     status, out, _ = call("bench", "--quick", "--source=sample", "--rounds=1")
     figures = json.loads(Path("bench/bench.json").read_text())
     epochs = {entry["name"]: entry for entry in figures["epochs"]}
@@ -25,7 +28,9 @@ def test_the_command_writes_every_part(monkeypatch):
     assert all(bool(entry["not_run"]) != bool(entry["seconds"]) for entry in epochs.values())
     assert figures["time_to_accuracy"][0]["mean_test_accuracy"] > 0.7
     assert figures["versions"]["torch"] in torch.__version__
-    assert Image.open("bench/ladder.png").format == "PNG"
+    assert [stack["members"] for stack in figures["stacks"] if stack["nets_per_second"]] == [1, 4]
+    assert out.index("Time to 90%") < out.index("An epoch of") and "cut short" in out
+    assert Image.open("bench/ladder.png").format == Image.open("bench/time-to-90.png").format == "PNG"
 
 
 def test_rounds_are_interleaved_and_short_epochs_are_scaled():

@@ -6,12 +6,16 @@ import pytest
 
 from fcnn_lightning.diagnosis.answer import Diagnosis
 from fcnn_lightning.diagnosis.findings import findings_of
-from fcnn_lightning.diagnosis.measurements import PHASES, Measurements
+from fcnn_lightning.diagnosis.measurements import LIGHTNING_PHASES, PHASES, Measurements
 from fcnn_lightning.diagnosis.timeline import Update, mean_phases, steady
 
 
 def phases(**milliseconds):
-    return {phase: milliseconds.get(phase, 0) / 1000 for phase in PHASES}
+    return {
+        phase: milliseconds.get(phase, 0) / 1000
+        for phase in PHASES
+        if phase in milliseconds or phase not in LIGHTNING_PHASES
+    }
 
 
 GPU = {"device": "cuda:0", "input_device": "cuda:0", "gpu": "A100", "tensor_cores": True, "native_bf16": True}
@@ -26,35 +30,73 @@ def verdicts(**changes):
 
 def test_a_tuned_script_gets_no_major_finding_even_if_larger_batches_are_quicker():
     assert verdicts() == []
-    assert verdicts(best_batch=4096, best_batch_rate=1e6) == [("small-batch", "minor")]
+    assert verdicts(best_batch=1024, gains={"small-batch": 4}) == [("small-batch", "minor")]
 
 
 def test_the_students_script_on_an_a100():
     slow = {"batch_size": 1, "images_per_update": 1, "phases": phases(data=0.4, forward=0.5, backward=1, other=0.1)}
-    slow |= {"best_batch": 1024, "best_batch_rate": 10_000, "workers": 2, "plain_sgd": True, "tf32": False}
-    slow |= {"host_reads": 1, "host_read_seconds": 1e-4, "model_rates": {1: 600}, "other_precision_rate": 550}
-    found = findings_of(replace(TUNED, **slow))
+    slow |= {"best_batch": 512, "workers": 2, "plain_sgd": True, "tf32": False, "resident_rate": 1e6}
+    slow |= {"host_reads": 1, "host_read_seconds": 1e-4, "model_rates": {1: 600}, "optimizer": "SGD", "lr": 0.001}
+    gains = {"small-batch": 20, "data-bound": 1.3, "host-sync": 1.2, "precision": 0.9, "all": 300}
+    found = (diagnosis := Diagnosis(replace(TUNED, **slow, gains=gains))).findings
     assert [finding.id for finding in found] == ["small-batch", "data-bound", "host-sync", "precision", "optimizer"]
     assert [finding.severity for finding in found] == ["major", "minor", "minor", "note", "note"]
-    assert found[0].speedup == pytest.approx(2e-3 / (1e-4 + 1e-4 / 1024))
-    assert "not measured" in found[-1].message
+    assert [finding.speedup for finding in found] == [20, 1.3, 1.2, None, None]
+    assert all(finding.code for finding in found) and "not measured" in found[-1].message
+    assert str(diagnosis).endswith("together: about 300.0 times as fast, as measured on a copy.")
 
 
-def test_waiting_for_data_names_the_better_worker_count():
-    m = replace(TUNED, phases=phases(data=8, forward=2), workers=0, loader_rates={0: 100, 2: 190}, resident_rate=1e6)
-    (finding,) = findings_of(m)
-    assert (finding.id, finding.severity, finding.cost) == ("data-bound", "major", pytest.approx(0.8))
-    assert "num_workers=2" in finding.change and "on the device" in finding.change
+@pytest.mark.parametrize(
+    ("optimizer", "lr", "momentum", "advised"),
+    [("SGD", 0.001, 0, "0.064"), ("SGD", 0.01, 0.9, "0.1"), ("Adam", 1e-4, 0, "0.0008"), ("Adam", 0.01, 0, "0.01")],
+)
+def test_a_larger_batch_comes_with_a_rate_and_the_users_lines_rewritten(optimizer, lr, momentum, advised):
+    lines = {"loader": "a.py:3: d = DataLoader(s, 2, shuffle=True)", "optimizer": f"a.py:4: o = {optimizer}(w, lr=LR)"}
+    m = replace(TUNED, batch_size=2, best_batch=128, gains={"small-batch": 9}, lines=lines)
+    (finding,) = findings_of(replace(m, optimizer=optimizer, lr=lr, momentum=momentum))
+    assert finding.code == f"d = DataLoader(s, 128, shuffle=True)\no = {optimizer}(w, lr={advised})"
+
+
+def test_a_loader_that_cannot_be_resident_gets_the_better_worker_count():
+    m = replace(TUNED, phases=phases(data=8, forward=2), workers=0, best_workers=2, gains={"data-bound": 2})
+    (finding,) = findings_of(replace(m, not_resident="it augments"))
+    assert (finding.id, finding.severity, finding.cost) == ("data-bound", "major", 0.5)
+    assert "num_workers=2" in finding.code and "it augments" in finding.message
+
+
+def test_workers_that_take_the_models_cores_are_a_major_finding_though_little_waiting_shows():
+    m = replace(TUNED, device="cpu", gpu=None, phases=phases(data=1, forward=9), workers=4, cores=2, resident_rate=1e6)
+    lines = {"loader": "a.py:3: for x, y in DataLoader(s, 8):"}
+    (finding,) = findings_of(replace(m, gains={"data-bound": 2.5}, lines=lines))
+    assert finding.severity == "major" and "2 cores away" in finding.message
+    assert finding.code.splitlines()[1:] == [
+        "loader = resident(DataLoader(s, 8))  # before the epochs",
+        "for x, y in loader:",
+    ]
+
+
+def test_a_script_twice_as_slow_as_its_model_always_has_a_major_finding():
+    spread = phases(forward=4, data=2, other=2, trainer=2)
+    assert verdicts(phases=spread, workers=0)[0][1] == "major"
+    assert verdicts(model_rates={512: 2.1 * TUNED.rate}) == [("loop", "major")]
+    assert verdicts(model_rates={512: 1.9 * TUNED.rate}) == []
 
 
 def test_host_reads_cost_only_on_a_gpu_and_only_where_work_could_overlap():
-    assert verdicts(host_reads=1, host_read_seconds=1e-3) == [("host-sync", "major")]
-    assert verdicts(host_reads=1, host_read_seconds=1.9e-3) == [("host-sync", "minor")]
-    assert verdicts(host_reads=1, host_read_seconds=1e-3, device="cpu", gpu=None) == [("host-sync", "note")]
+    reads = {"host_reads": 1, "host_read_seconds": 1e-3}
+    assert verdicts(**reads, gains={"host-sync": 2}) == [("host-sync", "major")]
+    assert verdicts(**reads, gains={"host-sync": 1.05}) == [("host-sync", "note")]
+    assert verdicts(**reads, device="cpu", gpu=None) == [("host-sync", "note")]
+
+
+def test_fused_is_advised_where_it_gains():
+    adam = {"optimizer": "Adam", "lines": {"optimizer": "a.py:4: o = optim.Adam(w)"}}
+    assert findings_of(replace(TUNED, **adam, gains={"fused": 1.7}))[0].code == "o = optim.Adam(w, fused=True)"
+    assert verdicts(**adam, gains={"fused": 1.05}) == []
 
 
 def test_precision():
-    quicker = {"model_rates": {512: 1e5}, "other_precision_rate": 4e5}
+    quicker = {"gains": {"precision": 4}}
     assert verdicts(tf32=False, **quicker) == [("precision", "major")]
     assert verdicts(tf32=False, tensor_cores=False) == verdicts(tf32=False, dtype="bfloat16") == []
     assert verdicts(dtype="bfloat16", native_bf16=False, **quicker) == [("precision", "major")]
@@ -78,11 +120,13 @@ def test_on_a_gpu_synchronized_updates_give_the_shares_and_free_ones_the_total()
 
 
 def test_loading_that_a_gpu_hides_is_not_counted():
-    exact, free = Update(phases(data=25, backward=30), synchronized=True), Update(phases(data=25, transfer=7))
+    exact, free = (
+        Update(phases(data=25, backward=30), synchronized=True),
+        Update({"data": 0.002, "hidden": 0.023, "transfer": 0.007}),
+    )
     assert mean_phases([exact, free]) == pytest.approx(phases(data=2, backward=30))
 
 
-def test_making_batches_by_hand_is_not_blamed_on_the_batch_size():
-    slow = {"batch_size": 8, "images_per_update": 8, "best_batch": 1024, "best_batch_rate": 1e6}
-    m = replace(TUNED, phases=phases(forward=1, other=16), **slow)
-    assert findings_of(m) == [] and "outside the model" in str(Diagnosis(m))
+def test_time_outside_the_model_is_blamed_on_its_line():
+    (finding,) = findings_of(replace(TUNED, phases=phases(forward=1, other=16), lines={"loop": "a.py:7: plot(x)"}))
+    assert (finding.id, finding.severity, finding.line) == ("loop", "major", "a.py:7: plot(x)")

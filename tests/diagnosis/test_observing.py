@@ -1,5 +1,6 @@
 import json
 import random
+import threading
 import time
 from pathlib import Path
 
@@ -14,13 +15,15 @@ from torch.utils.data import DataLoader, TensorDataset
 from fcnn_lightning import diagnose_call
 from fcnn_lightning.benchmark.peers import UsualModule
 from fcnn_lightning.examples import slow_script
+from fcnn_lightning.training.cuda_graph import CudaGraph
 
 from ..commands import call
 
 
 @pytest.fixture(autouse=True)
 def short_probes(monkeypatch):
-    monkeypatch.setattr("fcnn_lightning.diagnosis.probes.SECONDS", 0.01)
+    monkeypatch.setattr("fcnn_lightning.diagnosis.stand_in.SECONDS", 0.01)
+    monkeypatch.setattr("fcnn_lightning.diagnosis.probes.ROUNDS", 1)
     monkeypatch.setattr("fcnn_lightning.diagnosis.probes.MAX_BATCH", 32)
 
 
@@ -57,25 +60,35 @@ def test_the_example_is_measured_and_its_lines_are_named():
     assert {"host-sync", "optimizer"} <= {finding["id"] for finding in found["findings"]}
 
 
-def test_nothing_of_the_users_changes_and_nothing_stays_patched(monkeypatch):
+def test_nothing_of_the_users_changes_and_nothing_stays_patched():
     def patched():
-        hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
-        return (
-            DataLoader.__init__,
-            DataLoader.__iter__,
-            torch.save,
-            open,
-            *map(len, hooks),
-            torch._C._len_torch_function_stack(),
-        )
+        ours = DataLoader.__init__, DataLoader.__iter__, nn.Module.__call__, torch.autograd.backward, torch.save, open
+        return ours, dict(vars(torch.Tensor)), threading.active_count()
 
-    monkeypatch.setattr("fcnn_lightning.diagnosis.probes.DATA_MINOR", 0)
     (alone := Loop())(10)
     expected, before = alone.state(), (patched(), random.getstate(), np.random.get_state()[1].tolist())
     m = diagnose_call(watched := Loop(), updates=10).measurements
-    assert m.model_rates and m.loader_rates and m.resident_rate
+    assert m.model_rates and m.resident_rate and {"data-bound", "fused"} <= set(m.gains)
     assert watched.state() == expected
     assert (patched(), random.getstate(), np.random.get_state()[1].tolist()) == before
+
+
+def test_an_epochs_last_batch_is_not_taken_for_the_batch_size():
+    loop = Loop()
+    loop.loader = DataLoader(loop.loader.dataset, 99)
+    m = diagnose_call(lambda: [loop() for _ in range(2)]).measurements
+    assert (m.updates, m.batch_size, next(iter(m.model_rates))) == (10, 99, 99)
+
+
+def test_a_loop_without_a_module_is_diagnosed():
+    def script():
+        for x, _ in Loop().loader:
+            (x @ weights).sum().backward()
+            optimizer.step()
+
+    optimizer = torch.optim.SGD([weights := torch.zeros(4, 2, requires_grad=True)], 0.1)
+    m = diagnose_call(script, updates=20).measurements
+    assert (m.batch_size, m.crash, m.skipped) == (4, None, []) and "data-bound" in m.gains
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -85,7 +98,8 @@ def test_a_lightning_script_is_seen_through(device, sample):
         lambda: Trainer(accelerator=device, devices=1, max_epochs=9).fit(UsualModule(), loader), updates=8
     ).measurements
     assert (m.updates, m.batch_size, m.workers, m.crash, m.skipped) == (8, 16, 0, None, [])
-    assert min(m.phases[phase] for phase in ("data", "forward", "backward", "optimizer")) > 0
+    assert min(m.phases[phase] for phase in ("data", "forward", "backward", "optimizer", "trainer", "logging")) > 0
+    assert m.host_reads == 0 and m.suited_net == "model"
     assert not list(Path().rglob("*.ckpt"))
 
 
@@ -158,11 +172,29 @@ def test_a_gpu_loop_is_timed():
     assert min(m.phases.values()) > 0
 
 
+@pytest.mark.gpu
+def test_a_script_may_capture_a_graph_of_its_own():
+    def script():
+        def update():
+            net(x).sum().backward()
+            optimizer.step()
+
+        (graph := CudaGraph(x.device)).warm_up(update)
+        graph.capture(update)
+        graph.replay()
+
+    net, x = nn.Linear(4, 2).cuda(), torch.ones(3, 4, device="cuda")
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    assert diagnose_call(script).measurements.crash is None
+
+
 @pytest.mark.parametrize(
     ("source", "status", "words"),
     [
         ("import sys; assert sys.argv[1:] == ['--json', 'x']", 0, "No training was seen"),
         ("x = 1\n1 / 0", 1, "script.py:2: 1 / 0"),
+        ("!pip install x\nif True:\n    %time 1\nx = (7\n% 4)\nassert x == 3", 0, "No training was seen"),
+        ("get_ipython().system('pip install x')", 0, "No training was seen"),
         ("def (", 1, "SyntaxError"),
         ("raise SystemExit(3)", 1, "exited with 3"),
     ],

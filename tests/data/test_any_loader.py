@@ -1,0 +1,97 @@
+import random
+
+import pytest
+import torch
+from lightning import Trainer
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler, default_collate
+from torchvision.transforms import RandomHorizontalFlip
+
+from fcnn_lightning import InputError, resident
+from fcnn_lightning.benchmark.peers import Pictures, UsualModule
+
+ROWS = TensorDataset(torch.arange(600.0).view(300, 2), torch.arange(300))
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+class Items:
+    def __init__(self, item):
+        self.item = item
+
+    def __len__(self):
+        return 300
+
+    def __getitem__(self, row):
+        return self.item(row)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(ROWS)
+
+
+def two_epochs(loader):
+    torch.manual_seed(0)
+    return [batch for _ in range(2) for batch in loader]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 64},
+        {"batch_size": 64, "shuffle": True, "drop_last": True},
+        {"batch_size": 7, "sampler": WeightedRandomSampler(torch.arange(300.0), 50)},
+        {"batch_sampler": [[3, 1], [299], [5, 5, 5]]},
+        {"batch_size": 64, "shuffle": True, "collate_fn": lambda items: {"x": default_collate(items)[0] * 2}},
+    ],
+)
+def test_the_same_seed_gives_the_loaders_own_batches_in_every_epoch(options, device):
+    kept = resident(loader := DataLoader(ROWS, **options), device)
+    torch.testing.assert_close(found := two_epochs(kept), two_epochs(loader), rtol=0, atol=0, check_device=False)
+    assert len(kept) == len(loader) == len(found) / 2
+
+
+def test_a_loop_that_changes_its_batch_does_not_change_the_set():
+    kept = resident(DataLoader(ROWS, 300), "cpu")
+    next(iter(kept))[0].zero_()
+    assert torch.equal(next(iter(kept))[0], ROWS.tensors[0])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_lightning_learns_the_same_weights_from_it(device, sample):
+    def trained(loader):
+        torch.manual_seed(0)
+        trainer = Trainer(accelerator=device, devices=1, max_epochs=2, logger=False, enable_checkpointing=False)
+        trainer.fit(module := UsualModule(), loader)
+        return module.state_dict()
+
+    loader = DataLoader(Pictures(sample.train[:100]), 32, shuffle=True)
+    torch.testing.assert_close(trained(resident(loader, device)), trained(loader), rtol=0, atol=0)
+
+
+PRIVATE = random.Random(0)
+
+
+@pytest.mark.parametrize(
+    ("loader", "words"),
+    [
+        (DataLoader(Items(lambda row: RandomHorizontalFlip(1e-9)(torch.ones(1, 2, 2)))), "random augmentation"),
+        (DataLoader(Items(lambda row: row + PRIVATE.random())), "random augmentation"),
+        (DataLoader(ROWS, collate_fn=lambda items: torch.rand(len(items))), "the collate function gives other"),
+        (DataLoader(ROWS, collate_fn=lambda items: (x := default_collate(items)[0]) - x.mean()), "on its batch"),
+        (DataLoader(Items(lambda row: torch.ones(1 + row))), "cannot be put in one batch"),
+        (DataLoader(Items(lambda row: (row, f"{row}.png"))), "holds a str"),
+        (DataLoader(ROWS, batch_size=None), "batch_size=None"),
+        (DataLoader(Stream()), "read by index"),
+        (ROWS, "not a TensorDataset"),
+    ],
+)
+def test_what_reading_once_would_change_is_refused(loader, words):
+    with pytest.raises(InputError, match=words):
+        resident(loader)
+
+
+def test_a_set_that_would_fill_the_device_is_refused(monkeypatch):
+    monkeypatch.setattr("fcnn_lightning.data.any_loader.free_memory", lambda device: 9000)
+    with pytest.raises(InputError, match="more than half"):
+        resident(DataLoader(ROWS))

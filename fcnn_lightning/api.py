@@ -4,11 +4,11 @@ import html
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from .console import hushed
 from .data.sources import IN_MEMORY, from_memory
-from .errors import check_range
+from .errors import InputError, check_range
 from .hardware import is_main_process
 from .model.own_net import NetMaker, import_net
 from .runs.folder import CHECKPOINT
@@ -47,11 +47,13 @@ class Run(StoredRun):
 
         return write_page(self, Path(output or self.path / "report.html").expanduser())
 
-    def plot(self) -> "Figure":
-        """The curves. As a notebook cell's value, the figure shows inline."""
-        from .reports.figures import curves
+    def plot(self, what: Literal["curves", "confusion", "mistakes"] = "curves") -> "Figure":
+        """The curves, or on the test set the confusion matrix or the most confident mistakes. A notebook shows it."""
+        from .reports import figures
 
-        return curves(self.metrics)
+        if what not in ("curves", "confusion", "mistakes"):
+            raise InputError(f"there is no plot of {what!r}; choose curves, confusion or mistakes")
+        return getattr(figures, what)(self.metrics if what == "curves" else self.evaluate()).shown()
 
     def __repr__(self) -> str:
         return f"Run.open({str(self.path)!r})"

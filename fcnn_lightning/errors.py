@@ -5,7 +5,15 @@ import reprlib
 import signal
 
 
-class InputError(ValueError):
+class Explained(Exception):
+    """An error whose message says all there is to say."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows in place of a traceback."""
+        return [f"{type(self).__name__}: {self}"]
+
+
+class InputError(Explained, ValueError):
     """Bad input. The message says what was found, where, and what to do."""
 
 
@@ -13,7 +21,7 @@ class FolderBusy(InputError):
     """Another process is writing to the folder."""
 
 
-class RunFailed(RuntimeError):
+class RunFailed(Explained, RuntimeError):
     """The input was fine, but the work could not be finished."""
 
 
@@ -27,6 +35,8 @@ class OutOfMemory(RunFailed):
 
 class Interrupted(KeyboardInterrupt):
     """A signal stopped training, and the state was saved."""
+
+    _render_traceback_ = Explained._render_traceback_
 
     def __init__(self, message: str, signum: int = signal.SIGINT) -> None:
         super().__init__(message)

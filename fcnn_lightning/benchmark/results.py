@@ -29,7 +29,7 @@ class Benchmark:
         top, bottom = (figure := Picture(9, 7.2)).subfigures(2, height_ratios=[2.8, 4.4], squeeze=False)[:, 0]
         self._race(top)
         self._ladder(bottom)
-        return figure
+        return figure.shown()
 
     def _race(self, figure: Any) -> None:
         runs, axes = in_order(self.figures), figure.subplots()

@@ -36,9 +36,6 @@ class ResidentLoader:
             raise InputError("resident: every rank would get the same batches. Give the loader a DistributedSampler.")
         # A DataLoader draws its workers' seed here. Doing so too gives the same order for the same seed.
         torch.empty((), dtype=torch.int64).random_(generator=self.generator)
-        return self.epoch()
-
-    def epoch(self) -> Iterator[Any]:
         batches = [np.asarray(batch, dtype=np.int64) for batch in self.batch_sampler]
         rows = torch.from_numpy(np.concatenate([np.empty(0, np.int64), *batches])).to(self.columns[0].device)
         yield from map(self.cut, rows.split([len(batch) for batch in batches]))

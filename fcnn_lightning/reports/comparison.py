@@ -108,6 +108,9 @@ class Comparison:
 
     def plot(self) -> Picture:
         """Each setting's validation accuracy with its interval, and their validation curves overlaid."""
+        return self._figure().shown()
+
+    def _figure(self) -> Picture:
         return comparison_figures.overview(self._groups)
 
     def write(self, folder: str | Path) -> Path:
@@ -125,7 +128,7 @@ class Comparison:
         tables = [markdown_table(table) for table in (self._table(), self._differences()) if table]
         paragraphs = [*tables, *map(markdown_text, [self.verdict, METHOD, *self._notes])]
         write_atomically(folder / "summary.md", "\n\n".join(paragraphs) + "\n")
-        write_atomically(folder / "summary.png", self.plot()._repr_png_())
+        write_atomically(folder / "summary.png", self._figure()._repr_png_())
 
     def report(self, output: str | Path | None = None) -> Path:
         """Write the HTML page."""
@@ -137,7 +140,7 @@ class Comparison:
         page.table(self._table())
         for text in (METHOD, *self._notes):
             page.text(text, "warning" if text.startswith("WARNING") else "")
-        page.figure("comparison", self.plot())
+        page.figure("comparison", self._figure())
         if differences := self._differences():
             page.table(differences)
         return page
@@ -146,9 +149,8 @@ class Comparison:
         return self.summary()
 
     def _repr_html_(self) -> str:
-        return f'<pre style="white-space: pre-wrap">{html.escape(self.summary())}</pre>' + self.plot().as_html(
-            "comparison"
-        )
+        figure = self._figure().as_html("comparison")
+        return f'<pre style="white-space: pre-wrap">{html.escape(self.summary())}</pre>{figure}'
 
 
 def markdown_table(rows: list[list[str]]) -> str:

@@ -1,6 +1,7 @@
 """The pictures of a run. They are made without pyplot, so they need no display and leave nothing open."""
 
 import io
+import sys
 import warnings
 from base64 import b64encode
 from collections.abc import Sequence
@@ -21,6 +22,25 @@ class Picture(Figure):
 
     def __init__(self, width: float, height: float) -> None:
         super().__init__(figsize=(width, height), layout="constrained")
+        self.was_shown = False
+
+    def shown(self) -> "Picture":
+        """In a notebook, show when the cell ends, as pyplot's figures do, unless the cell has shown it by then."""
+
+        def at_the_end() -> None:
+            shell.events.unregister("post_execute", at_the_end)
+            if not self.was_shown:
+                self._ipython_display_()
+
+        shell: Any = "ipykernel" in sys.modules and sys.modules["IPython"].get_ipython()
+        if shell:
+            shell.events.register("post_execute", at_the_end)
+        return self
+
+    def _ipython_display_(self) -> None:
+        self.was_shown = True
+        png = b64encode(self._repr_png_()).decode()
+        sys.modules["IPython"].display.display({"image/png": png, "text/plain": repr(self)}, raw=True)
 
     def _repr_png_(self) -> bytes:
         with warnings.catch_warnings():
@@ -96,7 +116,7 @@ def class_accuracy(scores: "Evaluation") -> Picture:
 
 
 def mistakes(scores: "Evaluation") -> Picture:
-    rows = -(-len(scores.mistakes) // 8)
+    rows = max(1, -(-len(scores.mistakes) // 8))
     figure = Picture(11, 1.75 * rows)
     for n, mistake in enumerate(scores.mistakes, 1):
         axes = figure.add_subplot(rows, 8, n)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from lightning import Callback
 
+from ..console import option
 from ..data.images import ImageSet
 from ..errors import InputError
 from ..model import own_net
@@ -69,5 +70,6 @@ def check_start(path: Path, stored: Identity, identity: Identity) -> list[str]:
     changed = {key: line for key, line in differences(stored, identity).items() if key != "ckpt_path"}
     if refused := [line for key, line in changed.items() if key in STRUCTURAL]:
         listed = "".join(f"\n  {line}" for line in refused)
-        raise InputError(f"{path} cannot go on with these changes:{listed}\nPass its run's config.yaml as --config.")
+        advice = f"Pass its run's config.yaml as {option('--config', 'the config')}."
+        raise InputError(f"{path} cannot go on with these changes:{listed}\n{advice}")
     return list(changed.values())

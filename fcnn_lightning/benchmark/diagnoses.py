@@ -25,7 +25,7 @@ from ..diagnosis.session import diagnose_call
 from ..training.progress import quiet_lightning
 from .peers import Pictures
 
-ROUNDS, SECONDS = 3, 2.0
+ROUNDS, SECONDS = 5, 1.5
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -139,7 +139,8 @@ def check(name: str, script: Script) -> list[list[str]]:
             promised["all"] = found.speedup
         figures.setdefault("images/s", []).append((m.rate, alone))
         for id, gain in promised.items():
-            figures.setdefault(id, []).append((gain, run(replace(script, **advice[id]), SECONDS) / alone))
+            before, advised, alone = alone, run(replace(script, **advice[id]), SECONDS), run(script, SECONDS)
+            figures.setdefault(id, []).append((gain, 2 * advised / (before + alone)))
     rows = []
     for what, pairs in figures.items():
         said, real = (f"{median(side):,.{0 if what == 'images/s' else 2}f}" for side in zip(*pairs))

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import fcnn_lightning
-from fcnn_lightning import Run, run_sweep, train
+from fcnn_lightning import Run, hardware, run_sweep, train
 from fcnn_lightning.settings.identity import identity_of, short_hash
 from fcnn_lightning.settings.parsing import from_python
 
@@ -74,12 +74,22 @@ def test_a_finished_run_of_format_1_opens_whole_and_is_left_as_it_is(name, store
 
 
 @pytest.mark.parametrize("prefix", ["", "waves-", "decay-"])
-def test_an_interrupted_run_of_format_1_resumes_to_the_weights_that_its_release_reached(prefix, stored):
+def test_an_interrupted_run_of_format_1_resumes_to_the_weights_that_its_release_reached(prefix, stored, monkeypatch):
+    monkeypatch.setattr(hardware, "has_native_bf16", lambda device: False)  # that release ran bf16-mixed in fp32
     finished, interrupted = stored / f"{prefix}finished", stored / f"{prefix}interrupted"
     source = {"data.source": "small.npz" if prefix else "sample"}
     for folder in (interrupted, "afresh"):
         assert train(finished / "config.yaml", source, run_dir=folder).report().exists()
         torch.testing.assert_close(weights(folder), weights(finished), atol=1e-3, rtol=0)
+
+
+def test_a_run_that_began_in_fp32_for_want_of_bf16_goes_on_in_it(stored, monkeypatch):
+    monkeypatch.setattr(hardware, "has_native_bf16", lambda device: True)
+    finished, folder = stored / "decay-finished", stored / "decay-interrupted"
+    assert (
+        train(folder / "config.yaml", {"data.source": "small.npz"}, run_dir=folder).result["precision"] == "bf16-mixed"
+    )
+    torch.testing.assert_close(weights(folder), weights(finished), atol=0.05, rtol=0)
 
 
 def test_a_sweep_of_format_1_needs_no_new_trial(stored):

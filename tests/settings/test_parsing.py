@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,7 @@ from fcnn_lightning.settings.parsing import from_arguments, from_python
 from fcnn_lightning.settings.yaml_files import PRESETS
 
 from ..commands import call
-from ..recipes import SMALL, flags, weights
+from ..recipes import ROOT, SMALL, flags, weights
 
 
 def test_the_quick_presets_differ_only_in_hardware():
@@ -157,3 +159,9 @@ def test_values_that_pass_the_parser_by_are_what_it_would_give():
     assert repr(from_python("cpu", overrides).values) == repr(
         from_arguments(["--config=cpu", *flags(overrides)]).values
     )
+
+
+def test_the_manuals_table_has_every_model_and_data_setting_with_its_default():
+    rows = re.findall(r"^\| `([\w.]+)` \| (\S+) \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    wanted = {key: value for key, value in from_python(None, {}).values.items() if key.startswith(("model.", "data."))}
+    assert {key: yaml.safe_load(default) for key, default in rows} == wanted

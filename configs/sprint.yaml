@@ -2,22 +2,22 @@
 trainer:
   accelerator: auto
   precision: bf16-mixed
-  max_epochs: 1
+  max_epochs: 2
 model:
   num_layers: 1
-  hidden_size: 576
+  hidden_size: 512
   activation: abs
-  lr: 0.16
-  output_lr: 0.18
-  momentum: 0.84
+  lr: 0.24
+  output_lr: 0.14
+  momentum: 0.85
   nesterov: true
   schedule: linear
-  warmup: 0.1
+  warmup: 0.08
   label_smoothing: 0.09
   pixel_power: 0.5
   whitening: 4.0
-  patterns: 20
-  init_radius: 3.0
+  patterns: 16
+  init_radius: 2.7
   init_waves: true
 data:
-  batch_size: 128
+  batch_size: 256

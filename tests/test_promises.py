@@ -87,7 +87,8 @@ def test_a_run_that_began_in_fp32_for_want_of_bf16_goes_on_in_it(stored, monkeyp
     monkeypatch.setattr(hardware, "has_native_bf16", lambda device: True)
     finished, folder = stored / "decay-finished", stored / "decay-interrupted"
     assert (
-        train(folder / "config.yaml", {"data.source": "small.npz"}, run_dir=folder).result["precision"] == "bf16-mixed"
+        train(finished / "config.yaml", {"data.source": "small.npz"}, run_dir=folder).result["precision"]
+        == "bf16-mixed"
     )
     torch.testing.assert_close(weights(folder), weights(finished), atol=0.05, rtol=0)
 

@@ -48,13 +48,13 @@ def epoch_seconds(
     return (time.perf_counter() - started) * count * members / order.size  # a scan has no room for a ragged batch
 
 
-def sprint(rows: Any, h: dict[str, Any], batch: int, seed: int) -> dict[str, float]:
+def sprint(rows: Any, h: dict[str, Any], batch: int, epochs: int, seed: int) -> dict[str, float]:
     """The sprint recipe as one jitted function, timed from raw pixels with its compilation. It makes no curves."""
     import jax
     import jax.numpy as jnp
 
     images, labels, test_images = (jnp.asarray(rows[name]) for name in ("images", "labels", "test_images"))
-    width, kept, updates = h["hidden_size"], h["patterns"], len(labels) // batch
+    width, kept, updates = h["hidden_size"], h["patterns"], epochs * (len(labels) // batch)
 
     def curve(images: Any) -> Any:
         return 2 * (images / 255) ** h["pixel_power"]
@@ -62,8 +62,10 @@ def sprint(rows: Any, h: dict[str, Any], batch: int, seed: int) -> dict[str, flo
     def project(x: Any, fitted: Any) -> Any:
         return (fitted[0].T @ x @ fitted[1]).reshape(len(x), -1)
 
-    def logits(weights: Any, fitted: Any, images: Any) -> Any:
-        x = project(curve(images) - fitted[2], fitted) * fitted[3]
+    def inputs(fitted: Any, images: Any) -> Any:
+        return project(curve(images) - fitted[2], fitted) * fitted[3]
+
+    def logits(weights: Any, x: Any) -> Any:
         return jnp.abs(x @ weights[0] + weights[1]) @ weights[2] + weights[3]
 
     def fit(images: Any, labels: Any, key: Any) -> Any:
@@ -73,7 +75,7 @@ def sprint(rows: Any, h: dict[str, Any], batch: int, seed: int) -> dict[str, flo
         variances = (project(x, axes) ** 2).mean(0)
         gains = (variances + h["whitening"]) ** -0.5
         fitted = *axes, mean, gains / jnp.sqrt((variances * gains**2).sum() / 784)
-        keys = jax.random.split(key, 3)
+        keys, prepared = jax.random.split(key, 2 + epochs), inputs(fitted, images)
         y, x, angle, phase, pace = jax.random.uniform(keys[0], (5, width, 1, 1))
         down, right = jnp.arange(28)[:, None] - 27 * y, jnp.arange(28) - 27 * x
         across = down * jnp.cos(angle * jnp.pi) + right * jnp.sin(angle * jnp.pi)
@@ -84,7 +86,7 @@ def sprint(rows: Any, h: dict[str, Any], batch: int, seed: int) -> dict[str, flo
 
         def loss(weights: Any, rows: Any) -> Any:
             targets = jax.nn.one_hot(labels[rows], 10) * (1 - h["label_smoothing"]) + h["label_smoothing"] / 10
-            return -(jax.nn.log_softmax(logits(weights, fitted, images[rows])) * targets).sum(1).mean()
+            return -(jax.nn.log_softmax(logits(weights, prepared[rows])) * targets).sum(1).mean()
 
         def update(state: Any, step: Any) -> Any:
             (weights, velocity), (rows, progress) = state, step
@@ -94,15 +96,15 @@ def sprint(rows: Any, h: dict[str, Any], batch: int, seed: int) -> dict[str, flo
             moved = [w - r * (g + h["momentum"] * v) for w, r, g, v in zip(weights, rates, gradients, velocity)]
             return (moved, velocity), None
 
-        order = jax.random.permutation(keys[2], len(labels))[: updates * batch].reshape(-1, batch)
-        steps = order, (jnp.arange(updates) + 0.5) / updates
+        orders = [jax.random.permutation(key, len(labels))[: updates // epochs * batch] for key in keys[2:]]
+        steps = jnp.concatenate(orders).reshape(-1, batch), (jnp.arange(updates) + 0.5) / updates
         return jax.lax.scan(update, (weights, list(map(jnp.zeros_like, weights))), steps)[0][0], fitted
 
     key, started = jax.random.key(seed), time.perf_counter()
     trained = jax.block_until_ready(jax.jit(fit)(images, labels, key))
     seconds = time.perf_counter() - started
-    hits = logits(trained[0], trained[1], test_images).argmax(1) == rows["test_labels"]
-    return {"train_seconds": seconds, "test_accuracy": float(hits.mean()), "epochs": 1}
+    hits = logits(trained[0], inputs(trained[1], test_images)).argmax(1) == rows["test_labels"]
+    return {"train_seconds": seconds, "test_accuracy": float(hits.mean()), "epochs": epochs}
 
 
 if __name__ == "__main__":

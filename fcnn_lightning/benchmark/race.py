@@ -33,7 +33,11 @@ def race(
     """The figures, and why some were not run. Seed by seed, so that a slow minute does not fall on one contender."""
     settings = from_python("sprint", {})
     train = images.train[make_data(settings, images).rows.train]
-    recipe = {"h": settings.section("model"), "batch": settings["data.batch_size"]}
+    recipe = {
+        "h": settings.section("model"),
+        "batch": settings["data.batch_size"],
+        "epochs": settings["trainer.max_epochs"],
+    }
     runs: dict[str, list[dict[str, Any]]] = {name: [] for name in (preset, "baseline", "sprint", JAX, SCIKIT_LEARN)}
     not_run = {"baseline": "only in full mode"} if quick else {}
     not_run |= {

@@ -72,7 +72,7 @@ class Patterns(Preprocess):
     """Gives the net, in place of pixels, how much an image has of each product of a pattern down and one across it.
 
     The patterns are the principal axes of the columns and of the rows, and their products are nearly those of whole
-    images. So whitening is one gain for each, and the weakest can be left out: 20 x 20 numbers serve for 28 x 28.
+    images. So whitening is one gain for each, and the weakest can be left out: 16 x 16 numbers serve for 28 x 28.
     """
 
     down: Tensor  # (height, patterns)

@@ -10,7 +10,7 @@ from ..data.resident import gather
 from ..hardware import free_memory
 from .timetable import Timetable
 
-BLOCK = 2500
+BLOCK = {"cpu": 500, "cuda": 2500}  # rows preprocessed at once: a CPU is slow to get fresh memory for more
 
 
 class Feed:
@@ -31,7 +31,7 @@ class Feed:
         fits = images.numel() * dtype.itemsize < min(2**31, free_memory(device) / 4)
         if pays and fits and not (self.shift or data.augmentation.flip):
             self.inputs = images.new_empty(len(images), self.preprocess(images[:1]).shape[1], dtype=dtype)
-            for block, part in zip(self.inputs.split(BLOCK), images.split(BLOCK)):
+            for block, part in zip(self.inputs.split(BLOCK[device.type]), images.split(BLOCK[device.type])):
                 block.copy_(self.preprocess(part))
 
     def labels(self, picks: Tensor) -> Tensor:

@@ -3,7 +3,7 @@ base: sprint
 search:
   trials: 32
   space:
-    model.lr: {low: 0.01, high: 0.5, log: true}
+    model.lr: {low: 0.01, high: 0.3, log: true}
     model.weight_decay: {low: 1e-5, high: 1e-2, log: true}
     model.label_smoothing: {low: 0, high: 0.3}
 keep: best

@@ -1,5 +1,6 @@
 """The cure for a slow DataLoader of the user's own: read it once, and keep it on the device."""
 
+import os
 import random
 from collections.abc import Iterator, Sized
 from typing import Any
@@ -13,6 +14,7 @@ from ..errors import InputError
 from ..hardware import free_memory
 
 BLOCK = 256
+READ_TWICE = 2000  # about this many items, to find randomness that has a generator of its own
 RANDOM = (
     "gives other values each time, as random augmentation does, and reading it once would freeze that. Keep the fixed "
     "transforms in the data set, and apply the random ones to each batch in the loop"
@@ -21,6 +23,8 @@ RANDOM = (
 
 class ResidentLoader:
     """Asks the loader's own sampler for each epoch's batches, and cuts them from tensors."""
+
+    num_workers = 0
 
     def __init__(self, loader: Any, columns: list[torch.Tensor], structure: Any) -> None:
         self.columns, self.structure, self.generator = columns, structure, loader.generator
@@ -51,7 +55,9 @@ def resident(loader: Any, device: str | torch.device | None = None) -> ResidentL
     """
     if isinstance(loader, ResidentLoader):
         return loader
-    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if not device and torch.cuda.is_available():  # under DDP, this may run before the rank has chosen its card
+        device = f"cuda:{int(os.environ.get('LOCAL_RANK', torch.cuda.current_device())) % torch.cuda.device_count()}"
+    device = torch.device(device or "cpu")
     try:
         check_fit(loader, device)
         return ResidentLoader(loader, *read_once(loader, len(loader.dataset), device))
@@ -64,6 +70,10 @@ def check_fit(loader: Any, device: torch.device) -> None:
         raise InputError(f"expected a DataLoader, not a {type(loader).__name__}")
     if isinstance(loader.dataset, IterableDataset) or not isinstance(loader.dataset, Sized) or not len(loader.dataset):
         raise InputError("the data set must be read by index and have a length of at least 1")
+    if any("__iter__" in vars(kind) for kind in type(loader).__mro__[: type(loader).__mro__.index(DataLoader)]):
+        raise InputError(f"{type(loader).__name__} has an __iter__ of its own, which would be lost. Wrap the result")
+    if hasattr(loader.dataset, "set_epoch"):
+        raise InputError(f"by its set_epoch, the data set {RANDOM}")
     if loader.batch_sampler is None:
         raise InputError("with batch_size=None the data set makes its own batches, which cannot be cut anew")
     needed = len(loader.dataset) * sum(column.nbytes for column in read(loader, [0])[0])
@@ -75,7 +85,11 @@ def check_fit(loader: Any, device: torch.device) -> None:
 
 def read(loader: DataLoader, rows: Any) -> tuple[list[torch.Tensor], Any]:
     before = random_state()
-    items = [loader.dataset[row] for row in rows]
+    try:
+        fetch = getattr(loader.dataset, "__getitems__", None)  # which a DataLoader prefers
+        items = fetch(list(rows)) if fetch else [loader.dataset[row] for row in rows]
+    except KeyError as error:
+        raise InputError(f"the data set must be read by the numbers from 0 up, but has no item {error}") from error
     if random_state() != before:
         raise InputError(f"the data set {RANDOM}")
     try:
@@ -85,7 +99,7 @@ def read(loader: DataLoader, rows: Any) -> tuple[list[torch.Tensor], Any]:
     if random_state() != before:
         raise InputError(f"the collate function {RANDOM}")
     for column in columns:
-        if not isinstance(column, torch.Tensor) or column.shape[:1] != (len(items),):
+        if not isinstance(column, torch.Tensor) or column.shape[:1] != (len(rows),):
             found = (
                 f"a tensor of shape {tuple(column.shape)}" if torch.is_tensor(column) else f"a {type(column).__name__}"
             )
@@ -97,14 +111,15 @@ def read_once(loader: DataLoader, count: int, device: torch.device) -> tuple[lis
     """The first `count` items. Some are read again in other company, in which they must come out the same."""
     first, structure = read(loader, [0])
     columns = [column.new_empty((count, *column.shape[1:]), device=device) for column in first]
+    stride = max(2, count // READ_TWICE)
     for start in range(0, count, BLOCK):
         rows = range(start, min(start + BLOCK, count))
-        block, again = read(loader, rows)[0], read(loader, rows[::-37])[0]
+        block, again = read(loader, rows)[0], read(loader, rows[::-stride])[0]
         for column, part, check in zip(columns, block, again):
             same_kind = (
                 (part.shape[1:], part.dtype) == (column.shape[1:], column.dtype) == (check.shape[1:], check.dtype)
             )
-            if not (same_kind and torch.allclose(part.flip(0)[::37], check, 0, 0, equal_nan=True)):
+            if not (same_kind and torch.allclose(part.flip(0)[::stride], check, 0, 0, equal_nan=True)):
                 if loader.collate_fn is default_collate:
                     raise InputError(f"the data set {RANDOM}" if same_kind else "the items differ in shape or type")
                 raise InputError("what the collate function makes of an item depends on its batch, or on chance")

@@ -9,7 +9,9 @@ from .findings import findings_of
 from .measurements import Measurements
 
 PHASE_NAMES = {"data": "waiting for data", "trainer": "Lightning's Trainer", "logging": "self.log and progress bar"}
-SUITED = "Your net also suits this package's fast path, which adds CUDA graphs, curves and resuming:"
+SUITED = (
+    "Your net, here called model, also suits this package's fast path, which adds CUDA graphs, curves and resuming:"
+)
 LOW_MEMORY = (
     "Low memory use is not a fault: memory is room, not speed. A small model needs little of it however fast it runs, "
     "so judge by images a second and by time to accuracy."
@@ -71,7 +73,9 @@ def wrap(text: str, indent: str = "") -> str:
 def timing(m: Measurements) -> list[str]:
     rows = [[f"  {PHASE_NAMES.get(p, p)}", f"{1000 * s:.2f} ms", f"{m.share(p):.0%}"] for p, s in m.phases.items()]
     head = f"An update of {m.images_per_update:.0f} image(s) takes {1000 * m.update_seconds:.2f} ms on {m.device}:"
-    no_loader = "\n  No DataLoader was seen, so making batches counts as other." if m.workers is None else ""
+    no_loader = (
+        "\n  Batches came from no plain DataLoader, so making them counts as other." if m.workers is None else ""
+    )
     figures = [f"speed    {m.rate:,.0f} images/s"]
     if m.flops_per_image and m.matmul_flops:
         used = m.flops_per_image * m.rate

@@ -2,6 +2,7 @@
 
 import ast
 from contextlib import suppress
+from dataclasses import replace
 
 from .measurements import Measurements
 
@@ -47,3 +48,12 @@ def made_resident(m: Measurements) -> str:
         if isinstance(found[0].body[0], ast.For):  # made anew in each epoch, it would also be read anew
             line = f"loader = resident({call}{device})  # before the epochs\n{whole.replace(call, 'loader')}"
     return f"from fcnn_lightning import resident\n{line}"
+
+
+def after_pasting(m: Measurements, code: str) -> Measurements:
+    """With the loader's and the optimizer's lines as this code leaves them."""
+    for what in ("loader", "optimizer"):
+        for line in code.splitlines() if call_in(m, what) else ():
+            if call_in(pasted := replace(m, lines=m.lines | {what: f": {line}"}), what):
+                m = pasted
+    return m

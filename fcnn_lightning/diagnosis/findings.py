@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from .edits import made_resident, source_of, with_argument
+from .edits import after_pasting, made_resident, source_of, with_argument
 from .measurements import Measurements
 
 Severity = Literal["major", "minor", "note"]
@@ -42,12 +42,18 @@ def small_batch(m: Measurements) -> Finding | None:
         rate, rule = scaled_rate(m, m.best_batch / m.batch_size)
         change += f" There will be fewer updates, so try the rate {rate:.2g} in place of {m.lr:.2g} ({rule}), "
         change += "and halve it if the loss jumps."
-        code.append(with_argument(m, "optimizer", "lr", f"{rate:.2g}"))
+        code.append(with_rate(m, rate))
     line = m.lines.get("loader") or m.lines.get("forward")
     finding = measured(m, "small-batch", message, change, line, "\n".join(code), gain)
     # Throughput nearly always rises with the batch. Past these sizes that is a trade against accuracy, not a fault.
     is_small = m.batch_size < (256 if m.device.startswith("cuda") else 64)
     return replace(finding, severity="major" if is_small and gain >= 2 else "minor")
+
+
+def with_rate(m: Measurements, rate: float) -> str:
+    if m.groups > 1:
+        return f"# and make each parameter group's rate {rate / m.lr:.2g} times what it was at first"
+    return with_argument(m, "optimizer", "lr", f"{rate:.2g}")
 
 
 def scaled_rate(m: Measurements, times: float) -> tuple[float, str]:
@@ -93,7 +99,7 @@ def trainer(m: Measurements) -> Finding | None:
         larger = with_argument(m, "loader", "batch_size", m.best_batch or 4 * m.batch_size)
         return Finding("trainer", "minor", message, change, m.lines.get("trainer"), share, None, larger)
     message += f" {logging:.0%} is self.log and the progress bar, which reads back what prog_bar=True gives it."
-    code = [f"if batch_idx % 50 == 0:\n    {source_of(m.lines['log'])}"] if "log" in m.lines else []
+    code = [f"if self.global_step % 50 == 0:\n    {source_of(m.lines['log'])}"] if "log" in m.lines else []
     code.append("Trainer(..., enable_progress_bar=False)")
     line, change = m.lines.get("log") or m.lines.get("trainer"), "Log less often, and turn the progress bar off."
     return measured(m, "trainer", message, change, line, "\n".join(code), 1 / (1 - logging))
@@ -105,8 +111,13 @@ def loop(m: Measurements, least: float = MAJOR) -> Finding | None:
         return None
     message = f"{share:.0%} of the time goes outside the model and the loader, most of all to the line below."
     change = "Do it once before the loop, on whole batches at a time, or only now and then."
-    code = f"if step % 100 == 0:  # if it is only for watching\n    {source_of(m.lines.get('loop', '...'))}"
-    return Finding("loop", "minor", message, change, m.lines.get("loop"), share, None, code)
+    line = m.lines.get("loop")
+    return Finding("loop", "minor", message, change, line, share, None, now_and_then(line))
+
+
+def now_and_then(line: str | None) -> str:
+    guard = "if (passes := passes + 1) % 100 == 0:  # if it is only for watching"
+    return f"passes = 0  # before the loop\n{guard}\n    {source_of(line or '...')}"
 
 
 def fused(m: Measurements) -> Finding | None:
@@ -122,7 +133,10 @@ def host_sync(m: Measurements) -> Finding | None:
         return None
     message = f"A tensor is read back to Python {m.host_reads:.1f} time(s) an update (.item(), .cpu() or a print). "
     change, line = "Add it up in a tensor, and read that once an epoch.", m.lines.get("host-read")
-    code = source_of(line).replace(".item()", ".detach()") if line and ".item()" in line else "total += loss.detach()"
+    if line and ".item()" in line and ("+=" in line or ".append(" in line):
+        code = source_of(line).replace(".item()", ".detach()")
+    else:
+        change, code = "Read it only now and then.", now_and_then(line)
     if not m.device.startswith("cuda"):
         message += "That costs nothing on a CPU; on a GPU each read makes Python wait for the device."
         return Finding("host-sync", "note", message, change, line, code=code)
@@ -161,14 +175,12 @@ def optimizer(m: Measurements) -> Finding | None:
     if not m.plain_sgd:
         return None
     message = "SGD without momentum usually needs more epochs for the same accuracy. This is a hint, not measured."
-    return Finding(
-        "optimizer",
-        "note",
-        message,
-        "Pass momentum=0.9, and a tenth of any rate advised above.",
-        m.lines.get("optimizer"),
-        code=with_argument(m, "optimizer", "momentum", 0.9),
-    )
+    change, code = "Pass momentum=0.9.", with_argument(m, "optimizer", "momentum", 0.9)
+    if m.lr and m.best_batch and small_batch(m):
+        change = "Pass momentum=0.9, and a tenth of the rate advised above."
+        tenth = with_rate(after_pasting(m, code), scaled_rate(m, m.best_batch / m.batch_size)[0] / 10)
+        code = tenth if "momentum" in tenth else f"{code}\n{tenth}"
+    return Finding("optimizer", "note", message, change, m.lines.get("optimizer"), code=code)
 
 
 def precision(m: Measurements) -> Finding | None:
@@ -190,10 +202,22 @@ def precision(m: Measurements) -> Finding | None:
     return measured(m, "precision", message, change, line, code, gain)
 
 
+RULES = device, small_batch, data_bound, trainer, loop, fused, host_sync, precision, optimizer
+
+
 def findings_of(m: Measurements) -> list[Finding]:
+    """Each one's code includes the changes before it, so that they can be pasted in turn."""
+    found = []
+    for finding in ranked(m):
+        code = next((again.code for rule in RULES if (again := rule(m)) and again.id == finding.id), finding.code)
+        found.append(replace(finding, code=code))
+        m = after_pasting(m, code or "")
+    return found
+
+
+def ranked(m: Measurements) -> list[Finding]:
     """The wrong device first, as it voids all else; then by measured cost; then the hints."""
-    rules = device, small_batch, data_bound, trainer, loop, fused, host_sync, precision, optimizer
-    found = [finding for rule in rules if (finding := rule(m))]
+    found = [finding for rule in RULES if (finding := rule(m))]
     found.sort(key=lambda f: (f.id != "device", f.cost is None, f.severity != "major", -(f.cost or 0)))
     if not m.phases or any(finding.severity == "major" for finding in found):
         return found

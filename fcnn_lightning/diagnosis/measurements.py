@@ -29,6 +29,7 @@ class Measurements:
     plain_sgd: bool = False
     optimizer: str | None = None  # its class, if there is one
     lr: float = 0.0
+    groups: int = 1  # of parameters, over all optimizers; lr and momentum are the first's
     momentum: float = 0.0
     cores: int = 1
     workers: int | None = None  # None: no DataLoader

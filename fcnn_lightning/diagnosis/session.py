@@ -85,6 +85,7 @@ def describe_updates(seen: Observer, m: Measurements) -> None:
     m.plain_sgd = bool(sgd_groups) and not any(group["momentum"] for group in sgd_groups)
     if seen.optimizers:
         m.optimizer, group = type(seen.optimizers[0]).__name__, seen.optimizers[0].param_groups[0]
+        m.groups = sum(len(optimizer.param_groups) for optimizer in seen.optimizers)
         m.lr, m.momentum = float(group.get("initial_lr", group.get("lr", 0))), float(group.get("momentum", 0))
     m.host_reads = fmean(u.host_reads for u in updates) if median(u.host_reads for u in updates) else 0.0
     m.host_read_seconds = fmean(update.host_read_seconds for update in free_running(updates))

@@ -22,6 +22,7 @@ METHOD = (
     "and its lead is checked with Welch's test."
 )
 STACKED = "Seconds marked * are a trial's share of a stack's time: trials that train together split it evenly."
+WARNINGS = {"commonest class": "no better than guessing", "shot up": "loss shot up"}  # by words of a run's own
 MAX_COLUMNS = 5  # of settings; more are listed below the table
 
 
@@ -64,7 +65,7 @@ class Comparison:
         rows = [[*self._labels(), "seeds", "parameters", "validation %", "test %", "seconds", "note"]]
         for g, row in zip(self._groups, self.rows):
             notes = ["winner"] * row["winner"] + [f"{count} {what}" for what, count in g.missing.items() if count]
-            notes += ["no better than guessing"] * any(g.values("warning"))
+            notes += [note for words, note in WARNINGS.items() if any(words in text for text in g.values("warning"))]
             size = f"{row['parameters']:,}" if g.runs else "-"
             seconds = f"{row['train_seconds']:.{1 if row['train_seconds'] > 1 else 2}f}" if g.runs else "-"
             figures = [percent(g.values("val_accuracy")), percent(g.values("test_accuracy"))]

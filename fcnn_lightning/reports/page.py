@@ -10,12 +10,12 @@ from .figures import Picture
 
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c2430; max-width: 60rem; margin: 2rem auto; padding: 0 1rem; }
-h1, p, td { overflow-wrap: anywhere; }
+h1, p { overflow-wrap: anywhere; }
 h2 { margin-top: 2.2rem; border-bottom: 1px solid #d5dae1; break-after: avoid; }
 img { max-width: 100%; }
 div { overflow-x: auto; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; font-size: .92rem; }
-th, td { padding: .2rem 1.4rem .2rem 0; text-align: left; border-bottom: 1px solid #e8ebef; }
+th, td { padding: .2rem 1rem .2rem 0; text-align: left; border-bottom: 1px solid #e8ebef; }
 .lead { font-size: 1.15rem; background: #eef4fb; padding: .8rem 1rem; border-radius: 6px; }
 .warning { background: #fff3dc; padding: .8rem 1rem; border-radius: 6px; }
 """
@@ -37,8 +37,9 @@ class Page:
     def table(self, rows: Sequence[Sequence[object]]) -> None:
         lines = []
         for n, row in enumerate(rows):
-            tag = "td" if n else "th"
-            lines.append("<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in row) + "</tr>")
+            tag, cells = "td" if n else "th", [escape(str(cell)) for cell in row]
+            cells = cells if n else [cell.replace(".", ".<wbr>") for cell in cells]  # a setting's name may wrap there
+            lines.append("<tr>" + "".join(f"<{tag}>{cell}</{tag}>" for cell in cells) + "</tr>")
         self.parts.append(f"<div><table>{''.join(lines)}</table></div>")
 
     def figure(self, name: str, picture: Picture) -> None:

@@ -277,7 +277,7 @@ def shorten(message: str) -> str:
     expected = re.findall(r"Expected an? (?:<class ')?(?:typing\.)?([^\n]+?)(?:'>)?(?:\. Got|\n|$)", message)
     if not (key and value and expected) or "class_path" in message:
         return " ".join(message.split())[:500]
-    kinds = [kind for kind in dict.fromkeys(expected) if kind != "NoneType"]
+    kinds = [re.sub(r"Literal\[(.*?)\]", r"\1", kind) for kind in dict.fromkeys(expected) if kind != "NoneType"]
     return f"{key[1]} is {value[1]!r}; expected {' or '.join(kinds)}"
 
 

@@ -7,6 +7,7 @@ from ..errors import FolderBusy
 from ..runs.folder import CHECKPOINT, RESULT
 from ..runs.lock import locked
 from ..storage import write_json
+from ..training.home import set_aside
 from .plan import Trial
 
 
@@ -27,7 +28,6 @@ def want_weights(trials: Sequence[Trial]) -> list[Trial]:
     reopened = []
     for trial in trials:
         if (state := trial.home.state()).result and not state.checkpoint:
-            result = {key: value for key, value in state.result.items() if key != "weights_dropped"}
-            write_json(trial.home.folder / RESULT, result)
+            set_aside(trial.home.folder / RESULT)
             reopened.append(trial)
     return reopened

@@ -16,6 +16,8 @@ from ..reports.statistics import Group, margin, note_differences
 from ..runs.folder import CHECKPOINT, FAILED, SWEEP_MANIFEST, read_record
 from ..runs.state import has_content, state_of
 
+COLLAPSE = 0.03  # a fresh seed that scores this much less than a search's winner did is more than unlucky
+
 
 class Sweep(Comparison):
     def __init__(self, path: Path, manifest: Mapping[str, Any] | None = None, nets: Any = None) -> None:
@@ -49,26 +51,25 @@ class Sweep(Comparison):
             note_differences(list(groups.values()))
         super().__init__(list(groups.values()), notes)
         if self._space and self._winner:
-            self.verdict = self._verdict_of_search(self._winner, manifest["wanted"])
+            self.verdict = self._verdict_of_search(self._winner)
 
-    def _verdict_of_search(self, winner: Group, wanted: int) -> str:
+    def _verdict_of_search(self, winner: Group) -> str:
         tried = sum(not group.missing["unfinished"] for group in self._groups)
         text = (
             f"Best on validation of {tried} settings: {winner.name}, at {winner.mean('val_accuracy'):.2%}. "
             "That figure is flattered, since the best of many trials was also one of the luckiest. "
         )
-        if tried < wanted or not self._fresh.runs or self._fresh.missing["unfinished"]:
+        if not self._fresh.runs or self._fresh.missing["unfinished"]:  # they are trained after the last round
             if self._fresh.missing["diverged"]:
                 return text + "It diverged on fresh seeds, so do not trust it."
-            return (
-                text
-                + "The search is unfinished: run it again to complete it, and to confirm the winner on fresh seeds."
-            )
+            return text + "The search is unfinished: run it again, to complete it and confirm the winner."
         val, test = (
             f"{fmean(values):.2%} ± {100 * (margin(values) or 0):.2f}"
             for values in map(self._fresh.values, ("val_accuracy", "test_accuracy"))
         )
-        lost = f" It diverged on {n} more." if (n := self._fresh.missing["diverged"]) else ""
+        lost = f" It diverged on {n} more, so do not trust it." if (n := self._fresh.missing["diverged"]) else ""
+        if (worst := min(self._fresh.values("val_accuracy"))) < fmean(winner.values("val_accuracy")) - COLLAPSE:
+            lost += f" One of them reached only {worst:.2%} on validation: it is unsteady, so do not trust it."
         return (
             text
             + f"On {len(self._fresh.runs)} fresh seeds it scores {test} on the test set ({val} on validation).{lost}"

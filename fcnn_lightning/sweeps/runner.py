@@ -24,7 +24,7 @@ from ..training.progress import quiet_lightning
 from .keeping import drop_weights, want_weights
 from .plan import Planner, Trial, stacks_of
 from .results import Sweep
-from .search import Searcher
+from .search import ROUND, Searcher
 from .spec import Spec, check_spec
 
 TORCHRUN = ("TORCHELASTIC_RUN_ID", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK")
@@ -56,7 +56,9 @@ def run_sweep(
             rounds = searcher.rounds() if searcher else [planner.grid()]
         except InputError as error:
             raise InputError(f"{file}: {error}") from error
-        about = {"space": searcher.space, "wanted": searcher.search.trials} if searcher else {}
+        about = {"space": searcher.space} if searcher else {}
+        if searcher and rank == 0:
+            notice(f"Trying {counted(searcher.search.trials, 'setting')}, {ROUND} a round, then confirming the best.")
         worker, trials = Worker(spec, deadline, rank, ranks), dict[Path, Trial]()
         for planned in rounds:
             new = [trials.setdefault(t.home.folder, t) for t in planned if t.home.folder not in trials]
@@ -104,7 +106,7 @@ class Worker:
         states = [trial.home.state() if trial.home.folder.exists() else None for trial in trials]
         todo = [t for t, state in zip(trials, states) if not state or state.kind in ("new", "unfinished")]
         self.count += len(trials)
-        if self.rank:
+        if self.rank or not trials:  # a search may draw only settings that it has tried
             return todo
         words = [f"{counted(len(trials), 'trial')} in {folder}, {len(todo):,} to run."]
         for trial, state in zip(trials, states):

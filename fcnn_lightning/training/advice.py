@@ -1,13 +1,16 @@
 """A word on settings that will give a useless result, and on a result that is useless."""
 
 import math
+from collections.abc import Sequence
 
 from ..data.images import ImageSet
+from ..runs.folder import Point
 from ..settings.parsing import Settings
 from .timetable import Timetable
 
 FEW_UPDATES = 50
 ENOUGH_UPDATES = 100
+BLOWN_UP = 3  # times the loss of guessing
 SGD_RATE = 0.01  # from here up, a rate is meant for SGD
 
 
@@ -27,7 +30,22 @@ def before_training(settings: Settings, timetable: Timetable) -> list[str]:
     return words
 
 
-def after_training(accuracy: float, images: ImageSet) -> str | None:
+def after_training(points: Sequence[Point], images: ImageSet) -> str | None:
+    return if_guessing(points[-1]["test/acc"], images) or if_unsteady(points, len(images.class_names))
+
+
+def if_unsteady(points: Sequence[Point], classes: int) -> str | None:
+    """A rate that is a little too high wrecks the first layer without ever making the loss infinite."""
+    losses = [(point["train/loss"], point["step"]) for point in points if "train/loss" in point]
+    if not losses or (peak := max(losses))[0] <= max(BLOWN_UP * math.log(classes), losses[0][0]):
+        return None
+    return (
+        f"WARNING: the training loss shot up to {peak[0]:.3g} near update {peak[1]:,.0f}, which costs accuracy. "
+        "Halve model.lr. A smaller batch or a larger net needs a lower rate."
+    )
+
+
+def if_guessing(accuracy: float, images: ImageSet) -> str | None:
     """Allows for the luck of a net that guesses: two standard errors."""
     counts = images.test.labels.bincount()
     share = int(counts.max()) / len(images.test)

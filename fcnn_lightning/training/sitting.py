@@ -149,7 +149,7 @@ def sit(
             result |= {"val_accuracy": logbook.validated(trainer.global_step), "test_accuracy": accuracy}
             result |= {"test_count": int(trainer.callback_metrics["test/count"])}
             result |= {f"member_{stage}_accuracies": each for stage, each in meter.totals.members.items() if each}
-            result |= {"warning": after_training(accuracy, data.images), "versions": versions()}
+            result |= {"warning": after_training(logbook.points, data.images), "versions": versions()}
             write_json(
                 home.folder / RESULT, result | {"checksum": checksum(member_of(weights, n) if is_stack else weights)}
             )

@@ -29,6 +29,25 @@ class Stream(IterableDataset):
         return iter(ROWS)
 
 
+class Fetched(Items):
+    def __getitems__(self, rows):
+        return [-row for row in rows]
+
+
+class ByEpoch(Items):
+    def set_epoch(self, epoch):
+        self.item = lambda row: row + epoch
+
+
+class Scaling(DataLoader):
+    def __iter__(self):
+        return ((x * 100, y) for x, y in super().__iter__())
+
+
+def test_a_data_set_that_fetches_whole_batches_is_read_that_way():
+    assert next(iter(resident(DataLoader(Fetched(abs), 3), "cpu"))).tolist() == [0, -1, -2]
+
+
 def two_epochs(loader):
     torch.manual_seed(0)
     return [batch for _ in range(2) for batch in loader]
@@ -82,6 +101,10 @@ PRIVATE = random.Random(0)
         (DataLoader(Items(lambda row: torch.ones(1 + row))), "cannot be put in one batch"),
         (DataLoader(Items(lambda row: (row, f"{row}.png"))), "holds a str"),
         (DataLoader(ROWS, batch_size=None), "batch_size=None"),
+        (DataLoader(Items(lambda row: row + (PRIVATE.random() < 0.03))), "random augmentation"),
+        (DataLoader(ByEpoch(abs)), "set_epoch"),
+        (Scaling(ROWS), "__iter__ of its own"),
+        (DataLoader({"a": 1}, sampler=["a"]), "has no item 0"),
         (DataLoader(Stream()), "read by index"),
         (ROWS, "not a TensorDataset"),
     ],

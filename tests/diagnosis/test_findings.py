@@ -130,3 +130,25 @@ def test_loading_that_a_gpu_hides_is_not_counted():
 def test_time_outside_the_model_is_blamed_on_its_line():
     (finding,) = findings_of(replace(TUNED, phases=phases(forward=1, other=16), lines={"loop": "a.py:7: plot(x)"}))
     assert (finding.id, finding.severity, finding.line) == ("loop", "major", "a.py:7: plot(x)")
+
+
+def test_lines_pasted_in_turn_keep_the_earlier_changes():
+    lines = {"loader": "a.py:3: d = DataLoader(s, 2)", "optimizer": "a.py:4: o = SGD(w, lr=0.001)"}
+    m = replace(TUNED, batch_size=2, best_batch=128, workers=0, resident_rate=1e6, lines=lines, plain_sgd=True)
+    m = replace(m, optimizer="SGD", lr=0.001, gains={"small-batch": 9, "data-bound": 2, "fused": 1.7})
+    found = findings_of(m)
+    assert [finding.code.splitlines()[-1] for finding in found[1:]] == [
+        "d = resident(DataLoader(s, 128))",
+        "o = SGD(w, lr=0.064, fused=True)",
+        "o = SGD(w, lr=0.0064, fused=True, momentum=0.9)",
+    ]
+    assert found[1].line == lines["loader"]
+    assert findings_of(replace(m, groups=2))[0].code.endswith("group's rate 64 times what it was at first")
+
+
+def test_only_a_read_that_is_added_up_becomes_a_tensor():
+    def code(line):
+        return findings_of(replace(TUNED, host_reads=1, lines={"host-read": f"a.py:7: {line}"}))[0].code
+
+    assert code("total += loss.item()") == "total += loss.detach()"
+    assert "% 100 == 0" in code("print(loss.item())") and code("print(loss.item())").startswith("passes = 0")

@@ -71,3 +71,11 @@ def test_the_shipped_search_runs():
     shipped = read_yaml(PRESETS / "sweeps" / "search.yaml")
     small = {"set": {"data.source": "sample", "model.hidden_size": 8}, "search": shipped["search"] | {"trials": 2}}
     assert "fresh seeds it scores" in run_sweep(shipped | small, "out").verdict
+
+
+def test_a_search_that_draws_a_setting_twice_finishes_and_an_unsteady_winner_is_not_trusted():
+    spec = {"base": "cpu", "set": FIXED, "search": {"trials": 5, "space": {"model.nesterov": [True, False]}}}
+    assert "On 3 fresh seeds" in run_sweep(spec, "out").verdict
+    result = next(Path("out").glob("confirm,*/result.json"))
+    result.write_text(json.dumps(json.loads(result.read_text()) | {"val_accuracy": 0.01}))
+    assert "only 1.00% on validation: it is unsteady" in run_sweep(spec, "out").verdict

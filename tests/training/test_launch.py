@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from fcnn_lightning import FCNNClassifier, InputError, RunFailed, train
 from fcnn_lightning.data.images import hold_out
+from fcnn_lightning.training.advice import after_training
 
 from ..commands import call, python
 from ..recipes import NOISY, SMALL, curves, flags, snapshot, weights
@@ -205,6 +206,12 @@ def test_too_few_updates_and_a_useless_result_get_a_word(capsys, sample):
     out, err = capsys.readouterr()
     assert "only 4 update(s), too few to learn much. Set trainer.max_epochs to 50" in err
     assert f"always naming the commonest class, which scores {sample.test.labels.bincount().max() / 10:.1f}%" in out
+
+
+@pytest.mark.parametrize(("losses", "warned"), [([2, 0.8, 40, 0.9], True), ([2, 3, 1], False), ([30, 9, 1], False)])
+def test_a_loss_that_shot_up_gets_a_word(losses, warned, sample):
+    points = [{"step": step, "train/loss": loss} for step, loss in enumerate(losses)]
+    assert ("shot up to 40 near update 2" in (after_training([*points, {"test/acc": 0.8}], sample) or "")) == warned
 
 
 def test_adam_at_sgds_rate_gets_a_rate_to_try(capsys):

@@ -4,13 +4,11 @@ trainer:
   precision: bf16-mixed
   max_epochs: 30
 model:
-  members: 16
+  members: 8
   mirror: true
-  num_layers: 1
-  hidden_size: 2048
-  activation: abs
-  lr: 0.15
-  output_lr: 0.3
+  num_layers: 2
+  hidden_size: 1024
+  lr: 0.3
   momentum: 0.9
   nesterov: true
   weight_decay: 2e-4

@@ -46,7 +46,7 @@ def main() -> int:
         status = 2
 
     trained = Run.open(args.run, args.net).trained
-    rows = predictions(trained, args.inputs, args.top_k, {"yes": True, "no": False}.get(args.invert), skip)
+    rows = predictions(trained, args.inputs, args.top_k, args.invert, skip)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for file names that are not UTF-8
     (print_json if args.json else print_csv)(rows)
     return status

@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageFilter
 
+from ..console import notice
+from .images import Rows
+from .reading.names import EMNIST
 from .reading.pictures import border, fit
 
+LOOKED_AT = 50
 NOISE = 0.03  # of full contrast: what JPEG and uneven light leave on a plain ground
 
 
@@ -31,6 +35,18 @@ class Framing:
 
     def needs_inverting(self, grey: np.ndarray) -> bool:
         return self.ground is not None and has_light_ground(unframed(grey) ^ np.uint8(self.ground))
+
+    def check_ground(self, images: Any) -> None:
+        """Arrays and data files are taken as they are, unlike pictures."""
+        if 2 * sum(map(self.needs_inverting, some := images[:LOOKED_AT])) > len(some):
+            notice("WARNING: these images seem to have the opposite ground to the training images. Invert them.")
+
+    def upright(self, rows: Rows) -> np.ndarray:
+        """The images of a data file, the way round that the model knows."""
+        if self.transposed or not EMNIST.search(rows.origin):
+            return rows.images
+        notice(f"{rows.origin} is stored transposed, as EMNIST is: turned upright.")
+        return rows.images.swapaxes(1, 2).copy()
 
     def prepare(self, picture: np.ndarray, shape: tuple[int, int], invert: bool | None = None) -> np.ndarray:
         """For a picture, which is upright and may have either ground."""

@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 from torch.utils.data import Dataset
 
 from ..console import notice, option
+from ..data.framing import LOOKED_AT
 from ..data.reading.detect import read_path
 from ..data.reading.files import TAR, File, list_files, members
 from ..data.reading.folders import is_narrow
@@ -25,6 +26,7 @@ from .trained import BATCH, Trained
 
 OnError = Callable[[InputError], None]
 MAX_DEPTH = 32
+INVERT: dict[Any, bool | None] = {"auto": None, "yes": True, "no": False, None: None, True: True, False: False}
 
 
 @dataclass(frozen=True)
@@ -40,17 +42,19 @@ def reraise(error: InputError) -> None:
 
 
 def predictions(
-    trained: Trained, inputs: Any, top_k: int, invert: bool | None, on_error: OnError = reraise
+    trained: Trained, inputs: Any, top_k: int, invert: bool | str | None, on_error: OnError = reraise
 ) -> Iterator[Prediction]:
     """`top_k` predictions for each image, in the order of the inputs."""
     check_range("top_k", top_k, 1, len(trained.class_names))
+    if invert not in INVERT:
+        raise InputError(f"invert is {invert!r}; it must be auto, yes or no")
     is_one = isinstance(inputs, str | PathLike | Image.Image) or hasattr(inputs, "shape")
     if isinstance(inputs, Dataset):
         inputs = read_dataset(inputs)[0]
     listed = [inputs] if is_one else list(inputs)
     if listed and all(hasattr(item, "shape") for item in listed) and not is_one:
         listed = [listed] if len({tuple(item.shape) for item in listed}) == 1 else listed  # one set, with one scale
-    return classify(trained, model_inputs(trained, listed, invert, on_error), top_k)
+    return classify(trained, model_inputs(trained, listed, INVERT[invert], on_error), top_k)
 
 
 def classify(trained: Trained, images: Iterator[tuple[str, np.ndarray]], top_k: int) -> Iterator[Prediction]:
@@ -69,9 +73,11 @@ def model_inputs(
     def every_picture() -> Iterator[Image.Image]:
         return (item for _, item in items(trained, inputs, lambda error: None) if isinstance(item, Image.Image))
 
-    shading = Shading(every_picture, framing.shading)
+    shading, grounds = Shading(every_picture, framing.shading), list[np.ndarray]()
     for name, item in items(trained, inputs, on_error):
         if isinstance(item, np.ndarray):
+            if invert is None and len(grounds) < LOOKED_AT:
+                grounds.append(item)
             yield name, framing.apply(item, shape, bool(invert))
             continue
         try:
@@ -84,6 +90,7 @@ def model_inputs(
             override = option("--invert no", "invert=False")
             notice(f"{name} has the opposite ground to the training images: inverted. Override: {override}")
         yield name, framing.prepare(grey, shape, flip)
+    framing.check_ground(grounds)
     if inverted > 1:
         notice(f"{inverted:,} pictures were inverted.")
 
@@ -97,7 +104,9 @@ def items(trained: Trained, inputs: list[Any], on_error: OnError) -> Iterator[tu
             elif isinstance(given, str | PathLike):
                 yield from read_input(trained, Path(given).expanduser(), on_error)
             else:
-                (rows,) = decode_all([read_images(as_batch(given, trained), "x", None, None)], None, {})
+                (rows,) = decode_all(
+                    [read_images(as_batch(given, trained), "x", None, None)], None, trained.framing.shading
+                )
                 yield from ((f"#{n + row}", image) for row, image in enumerate(rows.images))
         except InputError as error:
             on_error(error)
@@ -132,7 +141,7 @@ def read_input(trained: Trained, path: Path, on_error: OnError) -> Iterator[tupl
         are_pictures, pictures = form_of(File(path)) in ("pictures", None), files()
     if not are_pictures:
         for rows in read_path(path, other_splits=False, shading=trained.framing.shading):
-            yield from ((f"{rows.origin}#{n}", image) for n, image in enumerate(rows.images))
+            yield from ((f"{rows.origin}#{n}", image) for n, image in enumerate(trained.framing.upright(rows)))
         return
     for file in pictures:
         try:

@@ -15,7 +15,7 @@ from ..data.images import ImageSet, Split, class_positions, digests, warn_of_cop
 from ..data.reading.assemble import check_same_size, join
 from ..data.reading.detect import read_path
 from ..data.reading.memory import read_splits
-from ..data.reading.pictures import decode_all
+from ..data.reading.pictures import decode_all, fit, shrink_photo
 from ..data.sources import IN_MEMORY, NAMED_SOURCES, load_source, remembered_source
 from ..errors import InputError
 from ..storage import write_atomically
@@ -72,9 +72,17 @@ def other_test_set(
     trained: Trained, folder: Path, config: Mapping[str, Any], data: Any
 ) -> tuple[str, Split, int | None]:
     """The data's test split if it has one, and else all of it. Pictures are prepared as for predicting."""
+    try:
+        trained_on = own_data(trained, folder, config, download=False)[2]()
+    except InputError as error:
+        trained_on = None
+        notice(f"Copies of training images among the test images cannot be looked for: {error}.")
+    known = set(() if trained_on is None else trained_on.tolist())
 
     def adapt(grey: np.ndarray) -> np.ndarray:
-        return trained.framing.prepare(grey, trained.image_shape)
+        plain = fit(shrink_photo(grey), trained.image_shape)  # as for training, so that a copy is known for one
+        is_copy = digests(torch.from_numpy(plain.copy())[None])[0] in known
+        return plain if is_copy else trained.framing.prepare(grey, trained.image_shape)
 
     if isinstance(data, str) and data in NAMED_SOURCES:
         images = load_source(data, cache_of(config), bool(config.get("data.download", True)), fallback=False)
@@ -87,14 +95,11 @@ def other_test_set(
         else:
             parts = decode_all(read_splits(data), adapt, trained.framing.shading)
         labelled = [part for part in parts if part.labels is not None] or parts
-        rows = join([part for part in labelled if part.split == "test"] or labelled)
+        tests, vals = ([part for part in labelled if part.split == split] for split in ("test", "val"))
+        rows = join(tests or vals or labelled)
+        trained.framing.check_ground(rows.images)
         check_same_size(rows, trained.image_shape, "the model")
         assert rows.labels is not None
         labels = class_positions(rows.labels, trained.class_names, trained.class_labels, rows.origin)
-        name, test = rows.origin, Split(torch.from_numpy(rows.images), labels)
-    try:
-        trained_on = own_data(trained, folder, config, download=False)[2]()
-    except InputError as error:
-        notice(f"Copies of training images among these could not be looked for: {error}.")
-        return name, test, None
-    return name, test, warn_of_copies(trained_on, test.images, name)
+        name, test = rows.origin, Split(torch.from_numpy(trained.framing.upright(rows)), labels)
+    return name, test, None if trained_on is None else warn_of_copies(trained_on, test.images, name)

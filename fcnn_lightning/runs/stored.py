@@ -96,7 +96,7 @@ class StoredRun:
             return score(self.trained, *own_test_set(self.trained, self.path, self.config))
         return score(self.trained, *other_test_set(self.trained, self.path, self.config, data))
 
-    def predict(self, inputs: Any, top_k: int = 1, invert: bool | None = None) -> list[Prediction]:
+    def predict(self, inputs: Any, top_k: int = 1, invert: bool | str | None = None) -> list[Prediction]:
         """Classify paths, arrays, tensors or PIL images. `invert` overrides the detection of a light ground."""
         return list(predictions(self.trained, inputs, top_k, invert))
 

@@ -56,6 +56,10 @@ def describe(callback: Callback) -> str:
     return " ".join([callback.state_key, *(f"{k}={v}" for k, v in values.items() if isinstance(v, int | float | str))])
 
 
+def file_digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+
+
 def short_hash(identity: Identity) -> str:
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:8]
 

@@ -1,7 +1,6 @@
 """A run's folder, for the one who writes to it: choosing it, refusing another run's, and mending it."""
 
 import glob
-import hashlib
 import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,7 +27,7 @@ from ..runs.folder import (
 )
 from ..runs.scored_data import keep_test_set
 from ..runs.state import State, has_content, state_of
-from ..settings.identity import Identity, differences, identity_of, short_hash
+from ..settings.identity import Identity, differences, file_digest, identity_of, short_hash
 from ..settings.parsing import Settings
 from ..storage import PARTIAL, write_atomically, write_json, writing
 
@@ -135,7 +134,7 @@ def starting_point(settings: Settings, identity: Identity) -> Identity:
     start, named = Path(settings["ckpt_path"]).expanduser(), Path(settings["run_dir"] or "").expanduser()
     is_own = settings["run_dir"] and start.resolve() == (named / CHECKPOINT).resolve()
     if start.is_file() and not is_own:
-        return {"ckpt_path": hashlib.sha256(start.read_bytes()).hexdigest()[:16]}
+        return {"ckpt_path": file_digest(start)}
     for folder in [named] if settings["run_dir"] else sorted(Path("runs").glob(f"{glob.escape(settings.name)}-*")):
         state = state_of(folder)
         known = {key: value for key, value in (state.identity or {}).items() if key == "ckpt_path"}

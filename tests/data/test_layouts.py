@@ -252,3 +252,58 @@ def test_a_run_on_data_in_memory_is_a_whole_run(splits):
     assert Run.open("run").evaluate(splits[0]).copies == 60 and run.extend(1).result["epochs"] == 3
     with pytest.raises(InputError, match=r"data=\.\.\."):
         train("run/config.yaml")
+
+
+@pytest.mark.parametrize("folders", [("train", "holdout"), ("train", "eval"), ("mytrain", "mytest")])
+def test_folders_that_only_seem_splits_are_no_classes_either(folders, splits):
+    for folder, (x, y) in zip(folders, splits):
+        flat(folder, x, y)
+    with pytest.raises(InputError, match="a split's folder is not a class"):
+        load_source("d")
+
+
+def test_an_unused_table_missing_pictures_and_missing_shards_are_named(splits, capsys):
+    x, y = splits[0]
+    flat("a", x[:30], y), flat("b", x[30:], y, prefix="b"), listing("d/labels.csv", y)
+    load_source("d")
+    assert "labels.csv aside: folders give the classes" in capsys.readouterr().err
+    shutil.rmtree("d/b")
+    load_source("d")
+    assert "lists 30 picture(s) that are not there, such as '30'" in capsys.readouterr().err
+    for n, (images, labels) in halves(x, y):
+        parquet(f"e/train-0000{n}-of-00003.parquet", {"image": [png(image) for image in images], "label": labels})
+    load_source("e")
+    assert "one of 3 shards, of which only 2" in capsys.readouterr().err
+
+
+def test_names_beside_the_labels_are_passed_over_and_unnamed_arrays_are_no_shards(splits):
+    (x, y), test = splits
+    save("a.npz", images=x, labels=y, label_names=np.array(list("abcdefghij")), image_ids=np.arange(60))
+    assert len(load_source("a.npz").train) == 51
+    save("b.npz", x, y, *test)
+    with pytest.raises(InputError, match="Save only x_train"):
+        load_source("b.npz")
+
+
+def test_one_outlier_that_darkens_a_wide_set_gets_a_notice(splits, capsys):
+    drawn(lambda image: image.astype(np.uint16) * 4)("train", *splits[0])
+    put("d/train/0/hot.png", encoded(np.full((28, 28), 65535, np.uint16), "PNG"))
+    load_source("d")
+    assert "white is 65535 in their set: they are dark" in capsys.readouterr().err
+
+
+def test_evaluate_takes_a_val_split_and_turns_emnists_files(run, splits):
+    (x, y), (xt, yt) = splits
+    save("a.npz", x_train=x, y_train=y, x_val=xt, y_val=yt)
+    put("e/emnist-digits-test-images-idx3-ubyte", idx_bytes(xt.swapaxes(1, 2).copy()))
+    put("e/emnist-digits-test-labels-idx1-ubyte", idx_bytes(yt.astype(np.uint8)))
+    assert run.evaluate("a.npz").accuracy == run.evaluate("e").accuracy == run.evaluate((xt, yt)).accuracy
+    assert [p.label for p in run.predict("e")] == [p.label for p in run.predict(xt)]
+
+
+def test_training_pictures_are_known_for_copies_though_they_were_resized(splits, capsys):
+    sides = iter([30, 30, 40] * 30)
+    for name, (x, y) in zip(NAMES, splits):
+        drawn(lambda image: np.array(Image.fromarray(image).resize((next(sides),) * 2)))(name, x, y)
+    train("cpu", SMALL | {"data.source": "d"}).evaluate("d/train")
+    assert "60 of the 60 test images" in capsys.readouterr().err

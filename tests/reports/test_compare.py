@@ -47,3 +47,11 @@ def test_old_runs_compare_and_other_data_gets_a_warning():
 def test_a_path_without_runs_is_named(path, message):
     with pytest.raises(InputError, match=message):
         compare_runs([path])
+
+
+def test_extended_runs_of_several_seeds_are_one_row_and_a_damaged_run_is_left_out():
+    runs = [train("cpu", SHORT | {"seed_everything": seed}) for seed in range(2)]
+    longer = [run.extend(1) for run in runs]
+    assert [row["seeds"] for row in compare_runs(longer).rows] == [2]
+    (longer[0].path / "last.ckpt").write_bytes(b"cut")
+    assert "is left out: the checkpoint" in compare_runs("runs").summary()

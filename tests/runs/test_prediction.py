@@ -171,3 +171,14 @@ def test_images_in_memory_get_the_predictions_of_files(run, known):
         assert run.evaluate(given).accuracy == 1
     with pytest.raises(InputError, match="Leave Normalize out"):
         run.predict(tensor / 127.5 - 1)
+
+
+def test_invert_takes_the_flags_words_and_an_inverted_array_gets_a_warning(run, sample, capsys):
+    images = sample.test.images[:20].numpy()
+    pictures = [Image.fromarray(image) for image in images]
+    assert run.predict(pictures, invert="no") == run.predict(pictures, invert="auto") == run.predict(images)
+    assert run.predict(~images, invert="yes") == run.predict(images) and not capsys.readouterr().err
+    with pytest.raises(InputError, match="auto, yes or no"):
+        run.predict(pictures, invert="never")
+    run.predict(~images), run.evaluate((~images, sample.test.labels[:20]))
+    assert capsys.readouterr().err.count("opposite ground") == 2

@@ -1,6 +1,5 @@
 """Making a training set out of what the readers found: the splits, the classes and the name."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -23,10 +22,10 @@ from ..images import (
 )
 from .catalog import is_fashion_mnist
 from .files import natural_order
+from .names import EMNIST
 
 MAX_CLASSES = 10_000
 WHERE_LABELS_GO = "They go in a column called label, an array or file called labels, or the names of pictures' folders."
-EMNIST = re.compile(r"emnist[-_](balanced|byclass|bymerge|digits|letters|mnist)[-_][^/]*(ubyte|csv)", re.IGNORECASE)
 
 
 def join(parts: Sequence[Rows]) -> Rows:

@@ -1,5 +1,6 @@
 """Giving picture files their split and their label, from their folders or from a table beside them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
@@ -16,6 +17,7 @@ from .values import parse_labels
 
 NARROW = 30  # a table with fewer columns, beside pictures, is about them and holds no pixels
 LAYOUT = "Put each class in a folder of its own, as in train/cat/1.png, or add a CSV table with the columns file,label."
+LIKE_A_SPLIT = re.compile(r"train|test|\b(e?val|dev\b|hold.?out|unlabel|unseen|pred)", re.IGNORECASE)
 Place = tuple[str | None, str]  # a split and a label
 
 
@@ -30,6 +32,13 @@ def read(files: Sequence[File], tables: Sequence[File], root: Path) -> Iterator[
     source = ""
     if len(main) < 2 and (used := by_tables(places, tables, root)):
         source = f", labelled by {' and '.join(table.path.name for table in used)}"
+    elif len(main) > 1:
+        for table in filter(is_narrow, tables):
+            notice(
+                f"Leaving {table} aside: folders give the classes. To use its labels, put the pictures in one folder."
+            )
+        if splits := sorted(filter(is_only_a_split, main)):
+            notice(f"The folder {splits[0]} is taken for a class, like those beside it. If it is a split: {LAYOUT}")
     has_train = any(split == "train" for split, _ in places.values())
     for split in ("train", None, "test", "val"):
         if not (group := [file for file, place in places.items() if place[0] == split]):
@@ -57,11 +66,14 @@ def by_folders(files: Sequence[File], root: Path) -> dict[File, Place]:
     above = {folder: names_under(File(folder / "_"), root)[:-1] for folder in {file.path.parent for file in files}}
     splits = {split_in(names if is_only_a_split(names[-1]) else names[:-1]) for names in above.values()} - {None}
     all_are_splits = all(split_in(names[-1:]) for names in above.values())
+    seem_splits = len(splits) < 2 and len(above) > 1 and all(LIKE_A_SPLIT.search(folder.name) for folder in above)
 
     def place(folder: Path) -> Place:
         *outer, own = above[folder]
         siblings = [other for other in above if other.parent == folder.parent]
         is_class = split_in(outer) and not all(split_in([other.name]) for other in siblings)
+        if seem_splits and not all_are_splits and not split_in(outer):  # such as train beside holdout
+            return "train" if "train" in own.lower() else "test", ""
         if split_in([own]) and not is_class and (all_are_splits or len(splits) > 1):
             in_classes = len({other.parent for other in above if other.name == own}) > 1  # cat/train, dog/train
             return split_in([own]), folder.parent.name if in_classes else ""
@@ -88,8 +100,10 @@ def by_tables(places: dict[File, Place], tables: Sequence[File], root: Path) -> 
     found: dict[File, Place] = {}
     used = []
     for table in (table for table in tables if table.size and is_narrow(table)):
-        split = split_in(names_under(table, root))
-        for where, key, label in label_rows(table, named):
+        split, rows = split_in(names_under(table, root)), list(label_rows(table, named))
+        if absent := [key for _, key, _ in rows[1:] if key not in named]:  # the first may be a header
+            notice(f"{table} lists {len(absent):,} picture(s) that are not there, such as {absent[0]!r}.")
+        for where, key, label in rows:
             fitting = [
                 file for file in named.get(key, []) if None in (split, places[file][0]) or places[file][0] == split
             ]

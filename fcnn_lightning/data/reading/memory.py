@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image, ImageOps
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset, Subset
 
 from ...console import notice
 from ...errors import InputError
@@ -33,7 +33,7 @@ def read_labelled(data: Any, split: str | None) -> Rows | Undecoded:
     end = "_test" * (split == "test")
     if isinstance(data, Dataset):
         x, y = read_dataset(data)
-        names = getattr(data, "classes", ())
+        names = getattr(data.dataset if isinstance(data, Subset) else data, "classes", ())
     elif isinstance(data, tuple | list) and len(data) == 2:
         (x, y), names = data, ()
     else:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...console import notice
 from ...errors import InputError
 from .files import File
 
@@ -20,8 +21,9 @@ ROLES = {"images": r"x|images?|imgs?|pixels", "labels": r"y|labels?|lbls?|target
 VAGUE_ROLES = {"images": r"data|features|inputs?|pictures", "labels": r"class(?:es)?|categor(?:y|ies)"}
 SPLIT_WORDS = r"train(?:ing)?|test(?:ing)?|t10k|val(?:id|idation)?"
 FILLER = rf"set|data(?:set)?|{ROLES['images']}|{ROLES['labels']}"
-SPLIT = re.compile(rf"(?:(?<![a-z])|(?<=\b[xy]))({SPLIT_WORDS})(?=set|data|image|label|[xy]\b|[^a-z]|$)")
+SPLIT = re.compile(rf"(?:(?<![a-z])|(?<=\b[xy]))({SPLIT_WORDS})(?=set|data|image|img|label|[xy]\b|[^a-z]|$)")
 SPLITS = {"tr": "train", "te": "test", "t1": "test", "va": "val"}
+EMNIST = re.compile(r"emnist[-_](balanced|byclass|bymerge|digits|letters|mnist)[-_][^/]*(ubyte|csv)", re.IGNORECASE)
 SHARD = re.compile(r"(?<![v(\d])(\d+)(-of-\d+[^./]*)?(?=(\.\w+)+(/[^/]+\.npy)?$)")
 
 
@@ -54,6 +56,8 @@ def names_under(file: File, root: Path) -> list[str]:
 
 def role_in(name: str, roles: dict[str, str] = ROLES) -> str | None:
     words = re.findall("[a-z]+", SPLIT.sub("_", spelled(name.partition(".npy")[0])))
+    if words and re.fullmatch("names?|ids?|paths?|files?", words[-1]):  # label_names are no labels
+        return None
     return next((role for word in words[::-1] for role in roles if re.fullmatch(roles[role], word)), None)
 
 
@@ -65,9 +69,12 @@ def one_set(files: Sequence[File]) -> list[File]:
     )
     numbers = {file: match for file in distinct if (match := SHARD.search(str(file)))}
     ordered = sorted(numbers, key=lambda file: int(numbers[file][1]))
+    if (of := re.search(r"-of-(\d+)", distinct[0].path.name)) and len(distinct) < int(of[1]):
+        notice(f"WARNING: {distinct[0]} is one of {int(of[1])} shards, of which only {len(distinct)} are read.")
     if len(distinct) == 1:
         return distinct
-    if len(numbers) == len(distinct) and len({SHARD.sub("", str(file)) for file in distinct}) == 1:
+    are_shards = len(numbers) == len(distinct) and len({SHARD.sub("", str(file)) for file in distinct}) == 1
+    if are_shards and not re.fullmatch(r"arr_[1-9]\d*", ordered[-1].path.stem):  # savez numbers unnamed arrays
         found = [int(numbers[file][1]) for file in ordered]
         if found[0] < 2 or numbers[ordered[0]][2]:
             if gaps := [n + 1 for n, after in zip(found, found[1:]) if after != n + 1]:  # noqa: RUF007
@@ -77,5 +84,7 @@ def one_set(files: Sequence[File]) -> list[File]:
     if first == second:
         listed = " and ".join(file.path.stem for file in distinct[:2])
         raise InputError(f"{first}: cannot choose between {listed}. Save only x_train, y_train, x_test and y_test.")
+    if {role_in(first.name), role_in(second.name)} == set(ROLES):
+        raise InputError(f"{first} and {second} are two tables. Make one, with the labels in a column called label.")
     advice = "Give" if first.exists() and second.exists() else "Unpack the archive, and give"
     raise InputError(f"cannot choose between {first} and {second}. {advice} the path of one of them.")

@@ -23,15 +23,17 @@ class Shading:
 
     @cached_property
     def survey(self) -> dict[str, float]:
-        """The largest value in each wide mode, and the mean shade of what the cut-outs show."""
-        found, shades, pixels = dict[str, float](), 0.0, 0
+        """The largest and the usual top value in each wide mode, and the mean shade of what the cut-outs show."""
+        tops, shades, pixels = dict[str, list[float]](), 0.0, 0
         for picture in self.every_picture():
             if (mode := picture.mode[0]) in "IF":
-                found[mode] = max(found.get(mode, 0), float(np.nan_to_num(np.array(picture), posinf=0).max()))
+                tops.setdefault(mode, []).append(float(np.nan_to_num(np.array(picture), posinf=0).max()))
             elif picture.has_transparency_data:
                 grey, alpha = map(np.array, picture.convert("RGBA").convert("LA").split())
                 if not alpha.all():
                     shades, pixels = shades + int(grey[alpha > 0].sum()), pixels + int(np.count_nonzero(alpha))
+        found = {mode: max(each) for mode, each in tops.items()}
+        found |= {f"usual {mode}": float(np.median(each)) for mode, each in tops.items()}
         return found | {"shown": shades / pixels if pixels else 255}
 
     def white(self, mode: str, where: object) -> float:
@@ -41,8 +43,11 @@ class Shading:
             if mode == "F" and 1 + SLACK < top < 16 and known < 255:
                 raise InputError(f"{where}: the float pictures reach {top:.3g}; scale them to 0-1 or to 0-255")
             self.used[mode] = max(fitting, known)
-            if known > 8 * fitting:
-                notice(f"The pictures reach only {top:g}, but white is {known:g} in the training set: they are dark.")
+            if 8 * (usual := self.survey[f"usual {mode}"]) < self.used[mode]:
+                whose = "the training set" if known > fitting else "their set"
+                notice(
+                    f"Most pictures reach only {usual:g}, but white is {self.used[mode]:g} in {whose}: they are dark."
+                )
         return self.used[mode]
 
     def ground(self) -> int:

@@ -6,8 +6,7 @@ trainer:
 model:
   members: 8
   mirror: true
-  num_layers: 2
-  hidden_size: 1024
+  hidden_sizes: [2048, 512]
   lr: 0.3
   momentum: 0.9
   nesterov: true

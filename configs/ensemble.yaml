@@ -2,9 +2,9 @@
 trainer:
   accelerator: gpu
   precision: bf16-mixed
-  max_epochs: 30
+  max_epochs: 24
 model:
-  members: 8
+  members: 6
   mirror: true
   hidden_sizes: [2048, 512]
   lr: 0.3

@@ -27,6 +27,7 @@ from ..data.images import Split
 from ..errors import RunFailed
 from ..hardware import synchronize, tf32
 from ..training.cuda_graph import CudaGraph
+from ..training.onednn import beats_mkl, times_transposed
 from ..training.progress import quiet_lightning
 
 BATCH, LR, MOMENTUM, WORKERS = 128, 0.01, 0.9, 4
@@ -146,7 +147,7 @@ def jax_scan(split: Split, device: torch.device, epochs: int, **changes: Any) ->
 
 
 def matrix_products(split: Split, device: torch.device, epochs: int) -> float:
-    """The floor: an update's eight products, into buffers that exist already."""
+    """The floor: an update's eight products, by the library that we use, into old buffers where it can."""
     values = [torch.randn(BATCH, size, device=device) for size in SIZES]
     weights = [torch.randn(outputs, inputs, device=device) for inputs, outputs in pairwise(SIZES)]
     products = [(values[n], weight.T) for n, weight in enumerate(weights)]
@@ -155,8 +156,12 @@ def matrix_products(split: Split, device: torch.device, epochs: int) -> float:
     results = [a @ b for a, b in products]
     updates = -(-len(split) // BATCH)
 
+    def multiply(a: torch.Tensor, b: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+        is_hidden = min(*a.shape, *b.shape) > SIZES[-1]
+        return times_transposed(a, b.T) if is_hidden and a.is_cpu and beats_mkl() else torch.mm(a, b, out=result)
+
     def update() -> Any:
-        return [torch.mm(a, b, out=result) for (a, b), result in zip(products, results)]
+        return [multiply(a, b, result) for (a, b), result in zip(products, results)]
 
     with tf32(device):
         step: Callable[[], object] = update

@@ -60,7 +60,7 @@ class Benchmark:
         axes.set_yticks(range(len(entries)), [entry["name"] for entry in entries])
         title = f"This package's ladder (blue) and its peers on {self.figures['hardware']['name']}"
         xlabel = f"seconds for {self.figures['epoch_images']:,} images: median and range, log scale"
-        tidy(axes, xscale="log", xlim=(left, max(medians) * 6), ylim=(len(entries) - 0.4, -0.6), xlabel=xlabel)
+        tidy(axes, xscale="log", xlim=(left, max(medians) * 9), ylim=(len(entries) - 0.4, -0.6), xlabel=xlabel)
         axes.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
         figure.suptitle(title)
 

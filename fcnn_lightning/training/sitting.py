@@ -29,6 +29,7 @@ from .cuda_graph import CudaGraph
 from .home import Home
 from .logbook import FolderLogger, Logbook
 from .meter import Meter
+from .onednn import OneDnn, onednn_pays
 from .plan import Plan
 from .progress import Progress
 from .recorder import Recorder
@@ -126,6 +127,7 @@ def sit(
     recorder = Recorder(plan.timetable, logbooks, meter)
     ours = [recorder, Checkpoints(homes[0], recorder, stopping)]
     ours += [Progress(recorder, plan.options.get("enable_progress_bar", True))] if verbose else []
+    ours += [OneDnn()] if onednn_pays(plan, layer_weights(model.hparams)) else []
     logger, io = (None, StackIO(homes, logbooks)) if is_stack else (FolderLogger(recorder.note), None)
     trainer = make_trainer(plan, homes[0].folder, ours, logger, io)
     data.edges = plan.timetable.edges if plan.timetable.fast else None

@@ -14,6 +14,7 @@ from ..runs.folder import CHECKPOINT, RUN_KEY, checksum, read_checkpoint, write_
 from .checkpoints import AtomicIO
 from .home import Home
 from .logbook import Logbook
+from .onednn import onednn_pays
 from .plan import Plan
 
 MAX_STACK = 128  # each member holds a lock, which is an open file
@@ -40,6 +41,8 @@ def largest_stack(plan: Plan, images: ImageSet, most: int | None) -> int:
         free_memory(device) / 2 / each, free_memory(torch.device("cpu")) / 2 / (20 * weights + 64 * plan.timetable.rows)
     )
     paying = most or (CPU_WEIGHTS // weights if device.type == "cpu" else MAX_STACK)
+    if not most and onednn_pays(plan, layer_weights(h)):  # a stack's batched products cannot use it
+        return 1
     return max(1, min(int(fitting), paying, MAX_STACK))
 
 

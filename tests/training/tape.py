@@ -36,7 +36,7 @@ class Tape(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if op.namespace != "aten":
+        if op.namespace not in ("aten", "mkldnn"):
             return op(*args, **kwargs)
         name = op.overloadpacket.__name__
         if name in HOST_READS or indexes_by_mask(name, args):

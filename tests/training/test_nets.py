@@ -4,6 +4,7 @@ import itertools
 import math
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fcnn_lightning import FashionMNISTDataModule, InputError, Run, run_sweep, train
+from fcnn_lightning.training.onednn import times_transposed
 
 from ..commands import call
 from ..recipes import SMALL, flags, weights
@@ -234,3 +236,15 @@ def test_on_a_gpu_each_kind_is_replayed_resumes_and_matches_stock_lightning(chan
 def test_on_a_gpu_a_net_that_cannot_be_captured_runs_eagerly(capsys):
     assert train("a100", SHORT, net=Branching).result["execution"] == "eager"
     assert "could not be captured" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="needs oneDNN")
+def test_onednns_products_train_the_same_net_up_to_rounding_on_every_path(monkeypatch):
+    settings = SHORT | {"model.hidden_sizes": [512, 512], "data.batch_size": 64, "data.val_size": 1900}
+    monkeypatch.setattr("fcnn_lightning.training.onednn.beats_mkl", lambda: False)
+    plain = train("cpu", settings, run_dir="plain")
+    monkeypatch.setattr("fcnn_lightning.training.onednn.beats_mkl", lambda: True)
+    monkeypatch.setattr("fcnn_lightning.training.onednn.times_transposed", used := Mock(wraps=times_transposed))
+    run = assert_every_path_agrees(settings)
+    assert used.call_count > 5 * run.result["updates"] and run.evaluate().accuracy == run.result["test_accuracy"]
+    torch.testing.assert_close(weights(run.path), weights(plain.path), atol=1e-4, rtol=0)

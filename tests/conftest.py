@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from fcnn_lightning import train
 from fcnn_lightning.data.sources import load_source
+from fcnn_lightning.model.preprocess import Preprocess
 
 from .recipes import FULL_SET, SMALL
 
@@ -26,6 +27,20 @@ def pytest_runtest_setup(item):
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def even_rounding(monkeypatch):
+    """For comparing paths bit for bit: each whitens its own number of rows at once, and Intel CPUs round by that."""
+    forward = Preprocess.forward
+
+    def in_blocks(self, images):
+        if torch.compiler.is_exporting():
+            return forward(self, images)
+        padded = torch.cat([images, images.new_zeros(-len(images) % 64, *images.shape[1:])])
+        return torch.cat([forward(self, block) for block in padded.split(64)])[: len(images)]
+
+    monkeypatch.setattr(Preprocess, "forward", in_blocks)
 
 
 @pytest.fixture(scope="session")

@@ -22,10 +22,8 @@ class Feed:
         self.split, self.shift = data.on(device), data.augmentation.shift
         self.inputs: Tensor | None = None
         images = self.split.images
-        members, epochs = (
-            getattr(module.net, "members", 1),
-            (timetable.updates - module.global_step) / timetable.batches,
-        )
+        # The whole run's epochs, not those left: the two ways can round differently, and a resumed run must not.
+        members, epochs = getattr(module.net, "members", 1), timetable.updates / timetable.batches
         # On a GPU it saves kernels. On a CPU, plain scaling costs hardly more than reading floats in place of bytes.
         pays = device.type == "cuda" or members > 1 or (self.preprocess.whitening and epochs > 1.5)
         fits = images.numel() * dtype.itemsize < min(2**31, free_memory(device) / 4)

@@ -150,7 +150,7 @@ def test_accumulation_and_a_loop_without_loader_or_optimizer():
     m = diagnose_call(lambda: script(torch.optim.Adam(net.parameters())), updates=10).measurements
     assert (m.batch_size, m.images_per_update, m.workers, m.plain_sgd) == (3, 12, None, False)
     by_hand = diagnose_call(lambda: script(None), updates=10)
-    assert by_hand.measurements.images_per_update == 3 and "No DataLoader" in str(by_hand)
+    assert by_hand.measurements.images_per_update == 3 and "no plain DataLoader" in str(by_hand)
 
 
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])

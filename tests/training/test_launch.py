@@ -51,6 +51,7 @@ def test_the_seed_decides_the_weights_and_the_folder(monkeypatch):
     assert signal.getsignal(signal.SIGINT) == handler
 
 
+@pytest.mark.usefixtures("even_rounding")
 def test_all_paths_give_the_same_run():
     fast = train("cpu", NOISY, run_dir="fast")
     for name, changes in (("stock", {"execution": "stock"}), ("loader", {"data.resident": False})):

@@ -95,7 +95,7 @@ def bf16(monkeypatch):
 
 
 @pytest.mark.parametrize("changes", [{"model.whitening": 1.0}, {"model.batch_norm": True}, {"model.members": 2}])
-def test_bf16_is_the_same_on_every_path_and_resumed(changes, bf16):
+def test_bf16_is_the_same_on_every_path_and_resumed(changes, bf16, even_rounding):
     run = assert_every_path_agrees(bf16 | changes)
     assert run.result["precision"] == "bf16-mixed" and run.export("model.pt2").exists()
     assert run.evaluate().accuracy == pytest.approx(run.result["test_accuracy"], abs=0.01)

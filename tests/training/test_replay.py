@@ -72,7 +72,7 @@ def test_replay_equals_eager_stock_lightning_and_a_hand_written_loop(device, gra
 
 
 @pytest.mark.parametrize("changes", [{"momentum": 0.0}, {"num_layers": 0}, {"whitening": 1.0, "distance_decay": 0.01}])
-def test_every_whole_stretch_after_the_first_is_replayed(changes):
+def test_every_whole_stretch_after_the_first_is_replayed(changes, even_rounding):
     graph = TapeGraph(None)
     assert_same(fit(graph=lambda _: graph, **changes)[0], fit(fast=False, **changes)[0])
     assert graph.replays == 3 * EPOCHS - 1

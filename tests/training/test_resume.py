@@ -12,9 +12,10 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fcnn_lightning import InputError, Run, RunFailed, train
+from fcnn_lightning.model.preprocess import Preprocess
 
 from ..commands import start_fit, wait_for
-from ..recipes import NOISY, curves, flags, snapshot, weights
+from ..recipes import NOISY, SMALL, curves, flags, snapshot, weights
 
 ONE_CHUNK = {"trainer.max_time": "00:00:00:00"}
 PATHS = {"resident": {}, "loader": {"data.resident": False, "data.num_workers": 2}}
@@ -56,6 +57,15 @@ def test_a_run_stopped_after_every_chunk_ends_like_an_unbroken_one(changes):
     assert_same_run("cut", whole)
 
 
+def test_resuming_is_exact_where_rounding_depends_on_the_number_of_rows(monkeypatch):
+    forward = Preprocess.forward
+    monkeypatch.setattr(Preprocess, "forward", lambda self, images: forward(self, images) + 1e-7 * len(images))
+    whole = train("cpu", SMALL, run_dir="whole")
+    assert next(n for n in range(1, 20) if train("cpu", SMALL | ONE_CHUNK, run_dir="cut").finished) >= 4
+    assert_same_run("cut", whole)
+
+
+@pytest.mark.usefixtures("even_rounding")
 def test_a_run_can_change_path_between_sittings():
     fused = NOISY | {"model.fused": True}
     whole = train("cpu", fused, run_dir="whole")

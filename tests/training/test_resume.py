@@ -41,6 +41,13 @@ def assert_same_run(folder, whole):
     assert len(Run.open(folder).result["epoch_seconds"]) == whole.result["epochs"]
 
 
+def assert_stops_change_nothing(settings):
+    whole = train("cpu", settings, run_dir="whole")
+    sittings = next(n for n in range(1, 20) if train("cpu", settings | ONE_CHUNK, run_dir="cut").finished)
+    assert sittings >= 4
+    assert_same_run("cut", whole)
+
+
 @pytest.mark.parametrize(
     "changes",
     [
@@ -51,18 +58,13 @@ def assert_same_run(folder, whole):
     ],
 )
 def test_a_run_stopped_after_every_chunk_ends_like_an_unbroken_one(changes):
-    whole = train("cpu", NOISY | changes, run_dir="whole")
-    sittings = next(n for n in range(1, 20) if train("cpu", NOISY | changes | ONE_CHUNK, run_dir="cut").finished)
-    assert sittings >= 4
-    assert_same_run("cut", whole)
+    assert_stops_change_nothing(NOISY | changes)
 
 
 def test_resuming_is_exact_where_rounding_depends_on_the_number_of_rows(monkeypatch):
     forward = Preprocess.forward
     monkeypatch.setattr(Preprocess, "forward", lambda self, images: forward(self, images) + 1e-7 * len(images))
-    whole = train("cpu", SMALL, run_dir="whole")
-    assert next(n for n in range(1, 20) if train("cpu", SMALL | ONE_CHUNK, run_dir="cut").finished) >= 4
-    assert_same_run("cut", whole)
+    assert_stops_change_nothing(SMALL)
 
 
 @pytest.mark.usefixtures("even_rounding")

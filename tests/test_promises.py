@@ -6,6 +6,7 @@ import re
 import shutil
 from operator import attrgetter
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 import pytest
@@ -24,6 +25,21 @@ RELEASED = json.loads((STORED / "released.json").read_text())
 
 
 @pytest.fixture
+def in_memory(sample):
+    """What the stored runs of an own net were given."""
+    train, test = sample.train[:700], sample.test[:100]
+    return {
+        "net": "stored/own_net.py:Net",
+        "data": ((train.images[:, 2::4, 2::4], train.labels), (test.images[:, 2::4, 2::4], test.labels)),
+    }
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    monkeypatch.setattr("fcnn_lightning.reports.figures.Picture._repr_png_", lambda _: b"picture")
+
+
+@pytest.fixture
 def stored(sample):
     """A copy of the format-1 folders, and the 7x7 images that the whitened ones were trained on."""
     train, test = sample.train, sample.test
@@ -32,18 +48,26 @@ def stored(sample):
     return shutil.copytree(STORED / "format-1", Path("stored"))
 
 
-@pytest.mark.parametrize("name", RELEASED["names"])
-def test_released_names_take_their_arguments_as_before(name):
-    found, before = attrgetter(name)(fcnn_lightning), RELEASED["names"][name]
-    assert name.partition(".")[0] in fcnn_lightning.__all__
-    if before is None:  # a property or an exception
-        return
+def assert_takes_its_arguments_as_before(found, before):
     parameters = [p for p in inspect.signature(found).parameters.values() if p.name != "self"]
     now = [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in parameters]
     positional = [entry for entry in before if entry[1] != "KEYWORD_ONLY"]
     assert now[: len(positional)] == positional
     assert all(entry in now for entry in before)
     assert all(entry[2] is not None for entry in now if entry not in before)
+
+
+@pytest.mark.parametrize("name", RELEASED["names"])
+def test_released_names_take_their_arguments_as_before(name):
+    found, before = attrgetter(name)(fcnn_lightning), RELEASED["names"][name]
+    assert name.partition(".")[0] in fcnn_lightning.__all__
+    if before is not None:  # None is for a property or an exception
+        assert_takes_its_arguments_as_before(found, before)
+
+
+@pytest.mark.parametrize("path", RELEASED["imports"])
+def test_what_a_released_notebook_imports_is_still_there(path):
+    assert_takes_its_arguments_as_before(resolve_name(path), RELEASED["imports"][path])
 
 
 @pytest.mark.parametrize("command", RELEASED["flags"])
@@ -62,7 +86,7 @@ def test_released_presets_keep_their_values_and_their_folders(preset, sample):
     assert short_hash(identity_of(settings, sample)) == RELEASED["folders_on_the_sample"][preset]
 
 
-@pytest.mark.parametrize("name", ["finished", "whitened", "waves-finished", "decay-finished"])
+@pytest.mark.parametrize("name", ["finished", "whitened", "waves-finished", "decay-finished", "ensemble-finished"])
 def test_a_finished_run_of_format_1_opens_whole_and_is_left_as_it_is(name, stored):
     source = "sample" if name == "finished" else "small.npz"
     before, run = snapshot(stored / name), Run.open(stored / name)
@@ -73,7 +97,7 @@ def test_a_finished_run_of_format_1_opens_whole_and_is_left_as_it_is(name, store
     assert snapshot(stored / name) == before
 
 
-@pytest.mark.parametrize("prefix", ["", "waves-", "decay-"])
+@pytest.mark.parametrize("prefix", ["", "waves-", "decay-", "ensemble-"])
 def test_an_interrupted_run_of_format_1_resumes_to_the_weights_that_its_release_reached(prefix, stored, monkeypatch):
     monkeypatch.setattr(hardware, "has_native_bf16", lambda device: False)  # that release ran bf16-mixed in fp32
     finished, interrupted = stored / f"{prefix}finished", stored / f"{prefix}interrupted"
@@ -99,3 +123,48 @@ def test_a_sweep_of_format_1_needs_no_new_trial(stored):
     assert call("report", stored / "sweep")[0] == 0
     assert run_sweep(stored / "sweep.yaml", stored / "sweep").rows[0]["seeds"] == 1
     assert [snapshot(path) for path in (stored / "sweep").iterdir() if path.is_dir()] == [before]
+
+
+def test_a_finished_run_of_an_own_net_on_data_in_memory_opens_whole_and_is_left_as_it_is(stored, in_memory):
+    folder = stored / "own-net-finished"
+    before, run = snapshot(folder), Run.open(folder, net=in_memory["net"])
+    assert run.evaluate().accuracy == run.result["test_accuracy"] > 0.3
+    assert type(run.model.net.own).__name__ == "Net"
+    assert train(folder / "config.yaml", run_dir=folder, **in_memory).result == run.result
+    assert snapshot(folder) == before
+
+
+def test_an_interrupted_run_of_an_own_net_resumes_to_the_weights_that_its_release_reached(stored, in_memory):
+    finished = stored / "own-net-finished"
+    for folder in (stored / "own-net-interrupted", "afresh"):
+        assert train(finished / "config.yaml", run_dir=folder, **in_memory).finished
+        torch.testing.assert_close(weights(folder), weights(finished), atol=1e-3, rtol=0)
+
+
+def trials_in(sweep_folder):
+    return sorted(path for path in sweep_folder.iterdir() if path.is_dir())
+
+
+@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.parametrize("name", ["stack", "adam-stack", "search"])
+def test_a_finished_sweep_of_stacks_opens_whole_and_its_trials_are_left_as_they_are(name, stored):
+    folder = stored / f"{name}-finished"
+    before = [snapshot(trial) for trial in trials_in(folder)]
+    best = run_sweep(stored / f"{name}.yaml", folder).best_run
+    assert best.evaluate("small.npz").accuracy == pytest.approx(best.result["test_accuracy"], abs=0.002)
+    assert best.result["stacked"] > 1
+    assert [snapshot(trial) for trial in trials_in(folder)] == before
+
+
+@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.parametrize("name", ["stack", "adam-stack", "search"])
+def test_an_interrupted_sweep_of_stacks_resumes_to_the_weights_that_its_release_reached(name, stored):
+    finished, interrupted = stored / f"{name}-finished", stored / f"{name}-interrupted"
+    first_times = [Run.open(trial).metrics[0]["time"] for trial in trials_in(interrupted)]
+    run_sweep(stored / f"{name}.yaml", interrupted)
+    assert [Run.open(trial).metrics[0]["time"] for trial in trials_in(interrupted)] == first_times  # not begun anew
+    for resumed, whole in zip(trials_in(interrupted), trials_in(finished), strict=True):
+        assert resumed.name == whole.name and Run.open(resumed).finished
+        assert (resumed / "last.ckpt").exists() == (whole / "last.ckpt").exists()
+        if (whole / "last.ckpt").exists():
+            torch.testing.assert_close(weights(resumed), weights(whole), atol=1e-3, rtol=0)

@@ -1,0 +1,49 @@
+seed_everything: 0
+run_dir: null
+net: own_net:Net
+ckpt_path: null
+checkpoint_seconds: 30.0
+val_points: 2
+strict: false
+execution: auto
+model:
+  num_layers: 2
+  hidden_size: 1024
+  lr: 0.05
+  momentum: 0.9
+  nesterov: true
+  weight_decay: 0.0002
+  schedule: linear
+  warmup: 0.15
+  label_smoothing: 0.1
+  dropout: 0.0
+  pixel_power: 0.5
+  whitening: 1.0
+  init_radius: 0.0
+  init_waves: false
+  distance_decay: 0.0
+  fused: false
+  hidden_sizes: null
+  activation: relu
+  batch_norm: false
+  optimizer: sgd
+  output_lr: 1.0
+  patterns: 0
+  members: 1
+  mirror: false
+data:
+  source: <memory>
+  root: null
+  download: true
+  mirrors: null
+  batch_size: 16
+  val_size: auto
+  flip: 0.0
+  shift: 0
+  shift_share: 0.5
+  resident: auto
+  num_workers: auto
+trainer:
+  accelerator: cpu
+  precision: 32-true
+  max_epochs: 1

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,9 +13,10 @@ from lightning import LightningDataModule
 from ..errors import InputError, check_range
 from ..hardware import total_memory
 from .framing import Framing
-from .images import ImageSet, Split, hold_out
+from .images import ImageSet, Split
 from .loader import make_loader, usable_cores
 from .resident import Picks, ResidentBatches
+from .selection import RowNumbers, Selection, keep_classes
 from .sources import load_source
 from .steps import Augmentation, EvaluationSteps, TrainingSteps
 
@@ -24,11 +25,6 @@ EVALUATION_BATCH = 2500
 
 def no_members(first: int) -> None:
     return None
-
-
-class RowNumbers(NamedTuple):
-    train: np.ndarray
-    val: np.ndarray
 
 
 class FashionMNISTDataModule(LightningDataModule):
@@ -46,6 +42,11 @@ class FashionMNISTDataModule(LightningDataModule):
         resident: bool | Literal["auto"] = "auto",
         num_workers: int | Literal["auto"] = "auto",
         seed: int | None = None,
+        *,
+        classes: list[int | str] | None = None,
+        train_size: int | float | None = None,
+        folds: int | None = None,
+        fold: int = 0,
     ) -> None:
         """FashionMNIST, or any set of grey images.
 
@@ -62,6 +63,10 @@ class FashionMNISTDataModule(LightningDataModule):
             resident: Keep the set on the device (true) or use a DataLoader (false); auto is true if it fits.
             num_workers: The DataLoader's workers; auto leaves one core for training.
             seed: Of the order and the augmentation; by default that of seed_everything, or 0.
+            classes: Keep only these classes, by name or number, in this order.
+            train_size: Train on a class-balanced subset: a count of images, or a share up to 1.
+            folds: For cross-validation, cut the training images into this many folds.
+            fold: The fold to validate on, counted from 0.
         """
         super().__init__()
         source, root = str(source), root and str(root)
@@ -80,6 +85,8 @@ class FashionMNISTDataModule(LightningDataModule):
         self.source, self.root, self.download, self.mirrors = str(source), root, download, mirrors
         self.batch_size, self.val_size, self.resident, self.num_workers = batch_size, val_size, resident, num_workers
         self.augmentation = Augmentation(flip, shift, shift_share)
+        self.selection = Selection(classes, train_size, folds, fold)
+        self._images: ImageSet | None = None
         self.seed = seed
         self.member_seeds: Callable[[int], list[int] | None] = no_members  # set by a module with a stack
         self._epochs = 0  # for a plain loop, in which nobody else counts them
@@ -109,18 +116,22 @@ class FashionMNISTDataModule(LightningDataModule):
             kwargs = known | kwargs
         return super().load_from_checkpoint(checkpoint_path, map_location, hparams_file, weights_only, **kwargs)
 
-    @cached_property
+    @property
     def images(self) -> ImageSet:
-        return load_source(self.source, self.root, self.download, self.mirrors)
+        """The chosen classes of the source, which is read on first use unless a set has been assigned."""
+        if self._images is None:
+            whole = load_source(self.source, self.root, self.download, self.mirrors)
+            self._images = keep_classes(whole, self.selection.classes)
+        return self._images
+
+    @images.setter
+    def images(self, images: ImageSet) -> None:
+        self._images = keep_classes(images, self.selection.classes)
 
     @cached_property
     def rows(self) -> RowNumbers:
-        count, side = len(self.images.train), min(self.images.image_shape)
-        held = min(5000, count // 12) if self.val_size == "auto" else self.val_size
-        if held >= count:
-            raise InputError(f"data.val_size is {held:,}, but {self.images.name} has only {count:,} training images")
-        check_range("data.shift", self.augmentation.shift, 0, side, below=True)
-        return RowNumbers(*hold_out(count, held))
+        check_range("data.shift", self.augmentation.shift, 0, min(self.images.image_shape), below=True)
+        return self.selection.rows(self.images, self.val_size)
 
     def training_images(self, limit: int) -> torch.Tensor:
         """A fixed random choice of training rows, to fit preprocessing on."""

@@ -71,6 +71,7 @@ class ImageSet:
     class_labels: tuple[int, ...]  # each class's number in the source, such as 1 to 26
     shading: dict[str, Any] = field(default_factory=dict)
     transposed: bool = False  # its rows are an upright picture's columns
+    whole: "ImageSet | None" = field(default=None, repr=False)  # the set of which this one keeps some classes
     fitted: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # the last preprocessing fitted to it
 
     @property
@@ -114,9 +115,14 @@ def warn_of_copies(trained_on: np.ndarray, images: torch.Tensor, origin: str) ->
     return copies
 
 
+def fixed_order(count: int) -> np.ndarray:
+    """Row numbers in a random order that no seed changes."""
+    return np.random.RandomState(SPLIT_SEED).permutation(count)  # RandomState's stream is frozen across releases
+
+
 def hold_out(count: int, held: int) -> tuple[np.ndarray, np.ndarray]:
-    """Row numbers (kept, held out), in a random order that no seed changes."""
-    order = np.random.RandomState(SPLIT_SEED).permutation(count)  # RandomState's stream is frozen across releases
+    """Row numbers (kept, held out)."""
+    order = fixed_order(count)
     return order[held:], order[:held]
 
 
@@ -125,16 +131,22 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
-def class_positions(labels: np.ndarray, names: Sequence[str], numbers: Sequence[int], origin: str) -> torch.Tensor:
-    """Each label's position in a list of classes, found by name or by number."""
+def find_labels(labels: np.ndarray, names: Sequence[str], numbers: Sequence[int]) -> np.ndarray:
+    """Each label's position in a list of classes, found by name or by number, or -1 if it is none of them."""
     known = {plain_name(name): n for n, name in enumerate(names) if plain_name(name)}
     known |= {str(number): n for n, number in enumerate(numbers)} | {name: n for n, name in enumerate(names)}
     values, inverse = np.unique(labels, return_inverse=True)
     if labels.dtype.kind == "i":
-        positions = [numbers.index(value) if value in numbers else None for value in values.tolist()]
+        positions = [numbers.index(value) if value in numbers else -1 for value in values.tolist()]
     else:
-        positions = [known.get(value, known.get(plain_name(value))) for value in values.tolist()]
-    if None in positions:
-        stranger = values.tolist()[positions.index(None)]
+        positions = [known.get(value, known.get(plain_name(value), -1)) for value in values.tolist()]
+    return np.array(positions, dtype=np.int64)[inverse]
+
+
+def class_positions(labels: np.ndarray, names: Sequence[str], numbers: Sequence[int], origin: str) -> torch.Tensor:
+    """Like `find_labels`, but every label must be found."""
+    positions = find_labels(labels, names, numbers)
+    if (positions < 0).any():
+        stranger = min(labels[positions < 0].tolist())
         raise InputError(f"{origin}: the label {stranger!r} is none of the training classes ({', '.join(names)})")
-    return torch.from_numpy(np.array(positions, dtype=np.int64)[inverse])
+    return torch.from_numpy(positions)

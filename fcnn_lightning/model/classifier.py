@@ -139,7 +139,7 @@ class FCNNClassifier(LightningModule):
         if self.preprocess.needs_fit:
             # It depends on the images alone, not on the seed, so runs in one process share it.
             device, p = self.trainer.strategy.root_device, self.preprocess
-            key = self._settings.patterns, p.pixel_power, p.whitening, len(data.rows.train), device.type
+            key = self._settings.patterns, p.pixel_power, p.whitening, data.rows.train.tobytes(), device.type
             if key not in data.images.fitted:
                 p.fit(data.training_images(FIT_ROWS).to("cpu" if self._settings.patterns else device))
                 data.images.fitted.clear()

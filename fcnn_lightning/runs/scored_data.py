@@ -3,6 +3,7 @@
 import io
 import zipfile
 from collections.abc import Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,12 @@ import numpy as np
 import torch
 
 from ..console import hushed, notice, option
-from ..data.images import ImageSet, Split, class_positions, digests, warn_of_copies
+from ..data.images import ImageSet, Rows, Split, class_positions, digests, find_labels, warn_of_copies
 from ..data.reading.assemble import check_same_size, join
 from ..data.reading.detect import read_path
 from ..data.reading.memory import read_splits
 from ..data.reading.pictures import decode_all, fit, shrink_photo
+from ..data.selection import keep_classes
 from ..data.sources import IN_MEMORY, NAMED_SOURCES, load_source, remembered_source
 from ..errors import InputError
 from ..storage import write_atomically
@@ -46,9 +48,8 @@ def own_data(trained: Trained, folder: Path, config: Mapping[str, Any], download
         raise InputError(f"{folder / TEST_SET} is missing or damaged, and the same train() call writes it again")
     # The folder may be a stranger's: its mirrors are not used, and its cache folder only if that is there.
     with hushed():
-        images = remembered_source(source, cache_of(config), download, None, fallback=False).as_stored(
-            trained.fingerprint
-        )
+        whole = remembered_source(source, cache_of(config), download, None, fallback=False)
+    images = keep_classes(whole, config.get("data.classes")).as_stored(trained.fingerprint)
     if images.fingerprint != trained.fingerprint:
         raise InputError(f"{source} no longer holds the images that the run was made with")
     return images.name, images.test, lambda: digests(images.train.images)
@@ -86,6 +87,7 @@ def other_test_set(
 
     if isinstance(data, str) and data in NAMED_SOURCES:
         images = load_source(data, cache_of(config), bool(config.get("data.download", True)), fallback=False)
+        images = keep_classes(images, config.get("data.classes"))
         if images.image_shape != trained.image_shape or list(images.class_labels) != trained.class_labels:
             raise InputError(f"{data} has another image size or other classes than the model")
         name, test = images.name, images.test
@@ -97,9 +99,23 @@ def other_test_set(
         labelled = [part for part in parts if part.labels is not None] or parts
         tests, vals = ([part for part in labelled if part.split == split] for split in ("test", "val"))
         rows = join(tests or vals or labelled)
+        if config.get("data.classes"):
+            rows = of_kept_classes(rows, trained)
         trained.framing.check_ground(rows.images)
         check_same_size(rows, trained.image_shape, "the model")
         assert rows.labels is not None
         labels = class_positions(rows.labels, trained.class_names, trained.class_labels, rows.origin)
         name, test = rows.origin, Split(torch.from_numpy(trained.framing.upright(rows)), labels)
     return name, test, None if trained_on is None else warn_of_copies(trained_on, test.images, name)
+
+
+def of_kept_classes(rows: Rows, trained: Trained) -> Rows:
+    """A model that was trained on some of a set's classes is scored on those."""
+    assert rows.labels is not None
+    is_kept = find_labels(rows.labels, trained.class_names, trained.class_labels) >= 0
+    if not is_kept.any():
+        raise InputError(f"{rows.origin} has no image of the run's classes ({', '.join(trained.class_names)})")
+    if not is_kept.all():
+        others = ", ".join(map(str, np.unique(rows.labels[~is_kept])[:10]))
+        notice(f"Leaving out {(~is_kept).sum():,} image(s) with labels that are not in data.classes, such as {others}.")
+    return replace(rows, images=rows.images[is_kept], labels=rows.labels[is_kept])

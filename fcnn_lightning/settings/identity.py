@@ -30,6 +30,7 @@ STRUCTURAL = {
     *(f"model.{name}" for name in ("init_radius", "init_waves", "distance_decay")),
     *(f"model.{name}" for name in ("hidden_sizes", "activation", "batch_norm", "optimizer", "output_lr")),
     *("model.patterns", "model.members", "net"),
+    *(f"data.{name}" for name in ("classes", "train_size", "folds", "fold")),
 }
 Identity = dict[str, Any]
 

@@ -89,7 +89,7 @@ class Planner:
         self, point: Mapping[str, Any], seeds: Sequence[int], prefix: str = "", confirms: bool = False
     ) -> list[Trial]:
         settings = self.settings(point)
-        plan, images = self.checked_plan(settings), self.images[settings["data.source"]]
+        plan, images = self.checked_plan(settings), self.data[repr(settings.section("data"))].images
         point = {key: settings.values.get(key, value) for key, value in point.items()}
         varied = [*point, *self.spec.variants.get(point.get("variant", ""), {})]
         apart = {key: settings[key] for key in varied if key in INCIDENTAL}  # or two trials would share a folder

@@ -12,6 +12,7 @@ from .errors import InputError, check_range
 from .hardware import is_main_process
 from .model.own_net import NetMaker, import_net
 from .runs.folder import CHECKPOINT
+from .runs.state import state_of
 from .runs.stored import StoredRun
 from .settings.yaml_files import flatten
 
@@ -47,13 +48,18 @@ class Run(StoredRun):
 
         return write_page(self, Path(output or self.path / "report.html").expanduser())
 
-    def plot(self, what: Literal["curves", "confusion", "mistakes"] = "curves") -> "Figure":
-        """The curves, or on the test set the confusion matrix or the most confident mistakes. A notebook shows it."""
+    def plot(self, what: Literal["curves", "confusion", "mistakes", "roc"] = "curves") -> "Figure":
+        """The curves, or on the test set the confusion matrix, the most confident mistakes or the ROC curves.
+
+        A notebook shows it.
+        """
         from .reports import figures
 
-        if what not in ("curves", "confusion", "mistakes"):
-            raise InputError(f"there is no plot of {what!r}; choose curves, confusion or mistakes")
-        return getattr(figures, what)(self.metrics if what == "curves" else self.evaluate()).shown()
+        if what == "curves":
+            return figures.curves(self.metrics, state_of(self.path).result).shown()
+        if what not in ("confusion", "mistakes", "roc"):
+            raise InputError(f"there is no plot of {what!r}; choose curves, confusion, mistakes or roc")
+        return getattr(figures, what)(self.evaluate()).shown()
 
     def __repr__(self) -> str:
         return f"Run.open({str(self.path)!r})"

@@ -1,4 +1,4 @@
-"""Score a run: accuracy with its interval, loss, precision and recall by class, and the confusion matrix."""
+"""Score a run: accuracy and its baseline, F1, AUROC, loss, the figures by class, and the confusion matrix."""
 
 import argparse
 import json

@@ -4,25 +4,20 @@ import html
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from ..console import csv_text, spreadsheet_text, text_table
-from ..data.sources import SAMPLE_WARNING
 from ..errors import InputError
 from ..runs.folder import MANIFEST, SWEEP_MANIFEST
 from ..storage import write_atomically
 from . import comparison_figures
+from .caveats import SEEDS_METHOD, notes_on_method, warnings_about
 from .figures import Picture
 from .page import Page
-from .statistics import Group, margin, ranking, shown_value, verdict
+from .statistics import Group, ranking, shown_value
+from .trend import trend_of
+from .verdict import verdict
 
-METHOD = (
-    "Each figure is a mean over seeds, with its 95% interval (Student's t). The winner is chosen on validation alone, "
-    "and its lead is checked with Welch's test."
-)
-STACKED = "Seconds marked * are a trial's share of a stack's time: trials that train together split it evenly."
-WARNINGS = {"commonest class": "no better than guessing", "shot up": "loss shot up"}  # by words of a run's own
 MAX_COLUMNS = 5  # of settings; more are listed below the table
 
 
@@ -30,15 +25,11 @@ class Comparison:
     title = "Comparison of runs"
 
     def __init__(self, groups: Sequence[Group], notes: Sequence[str] = ()) -> None:
-        self._groups, self._winner, self.verdict = groups, next(iter(ranking(groups)), None), verdict(groups)
-        results = [run.result for group in groups for run in group.runs]
-        said = [text for r in results for text in (r["fallback"], r["dataset"] == "sample" and SAMPLE_WARNING)]
-        if len({(run.identity["data"], run.identity.get("data.val_size")) for g in groups for run in g.runs}) > 1:
-            said.append("WARNING: these were validated on different images, so their accuracies cannot be compared.")
-        if len({r["device_name"] for r in results}) > 1:
-            said.append("These ran on different hardware, so their seconds cannot be compared.")
-        stacked = [STACKED] * any(r.get("stacked", 1) > 1 for r in results)
-        self._notes = [*stacked, *notes, *sorted(set(filter(None, said)))]
+        self._groups, self.verdict = groups, verdict(groups)
+        self._winner = next(iter(ranking(groups)), None)
+        self._has_folds = any(group.is_cross_validated for group in groups)
+        self._notes = [*notes_on_method(groups), *notes]
+        self._warnings = warnings_about(groups)
 
     @property
     def rows(self) -> list[dict[str, Any]]:
@@ -46,41 +37,35 @@ class Comparison:
         rows = []
         for g in self._groups:
             row = g.point | {
-                "seeds": len(g.runs),
+                "seeds": len(g.seeds),
                 "diverged": g.missing["diverged"],
                 "unfinished": g.missing["unfinished"],
             }
             for name in ("val_accuracy", "test_accuracy"):
-                row |= {name: g.mean(name), f"{name}_ci95": margin(g.values(name))}
+                row |= {name: g.mean(name), f"{name}_ci95": g.interval(name)}
             row |= {"train_seconds": g.mean("train_seconds"), "winner": g is self._winner}
             parameters, stacked = (max(g.values(name), default=None) for name in ("parameters", "stacked"))
-            rows.append(row | {"parameters": parameters, "failed": g.missing["failed"], "stacked": stacked})
+            row |= {"parameters": parameters, "failed": g.missing["failed"], "stacked": stacked}
+            if self._has_folds:
+                row["folds"] = len(g.folds)
+                row |= {f"{name}_sd": g.spread(name) for name in ("val_accuracy", "test_accuracy")}
+            rows.append(row)
         return rows
 
     def _table(self) -> list[list[str]]:
-        def percent(values: list[float]) -> str:
-            half = margin(values)
-            return (f"{100 * fmean(values):.2f}" + ("" if half is None else f" ± {100 * half:.2f}")) if values else "-"
-
-        rows = [[*self._labels(), "seeds", "parameters", "validation %", "test %", "seconds", "note"]]
-        for g, row in zip(self._groups, self.rows):
-            notes = ["winner"] * row["winner"] + [f"{count} {what}" for what, count in g.missing.items() if count]
-            notes += [note for words, note in WARNINGS.items() if any(words in text for text in g.values("warning"))]
-            size = f"{row['parameters']:,}" if g.runs else "-"
-            seconds = f"{row['train_seconds']:.{1 if row['train_seconds'] > 1 else 2}f}" if g.runs else "-"
-            figures = [percent(g.values("val_accuracy")), percent(g.values("test_accuracy"))]
-            labels = [shown_value(g.point[key]) for key in self._labels()]
-            rows.append(
-                [
-                    *labels,
-                    str(len(g.runs)),
-                    size,
-                    *figures,
-                    seconds + "*" * ((row["stacked"] or 1) > 1),
-                    ", ".join(notes),
-                ]
-            )
-        return rows
+        labels = self._labels()
+        counts = ["folds", "seeds"] if self._has_folds else ["seeds"]
+        table = [[*labels, *counts, "parameters", "validation %", "test %", "seconds", "note"]]
+        for group, row in zip(self._groups, self.rows):
+            cells = [shown_value(group.point[key]) for key in labels] + [str(row[key]) for key in counts]
+            if group.runs:
+                seconds = f"{row['train_seconds']:.{1 if row['train_seconds'] > 1 else 2}f}"
+                cells += [f"{row['parameters']:,}", percent(group, "val_accuracy"), percent(group, "test_accuracy")]
+                cells.append(f"{seconds}*" if (row["stacked"] or 1) > 1 else seconds)
+            else:
+                cells += ["-"] * 4
+            table.append([*cells, ", ".join(remarks(group, row["winner"]))])
+        return table
 
     def _labels(self) -> list[str]:
         keys = list(self._groups[0].point)
@@ -105,14 +90,14 @@ class Comparison:
     def summary(self) -> str:
         differences = "\n".join(f"{name}: {text}" for name, text in self._differences()[1:])
         table = text_table(self._table(), left=len(self._labels()))
-        return "\n\n".join(filter(None, [table, differences, self.verdict, *self._notes]))
+        return "\n\n".join(filter(None, [table, differences, self.verdict, *self._notes, *self._warnings]))
 
     def plot(self) -> Picture:
-        """Each setting's validation accuracy with its interval, and their validation curves overlaid."""
+        """Each setting's validation accuracy and curves; above them, accuracy against a numeric setting that varies."""
         return self._figure().shown()
 
     def _figure(self) -> Picture:
-        return comparison_figures.overview(self._groups)
+        return comparison_figures.overview(self._groups, trend_of(self._groups))
 
     def write(self, folder: str | Path) -> Path:
         """summary.csv, summary.md, summary.png and report.html. Returns the page."""
@@ -127,7 +112,7 @@ class Comparison:
         cells = [[spreadsheet_text(v) if isinstance(v, str) else v for v in row.values()] for row in rows]
         write_atomically(folder / "summary.csv", csv_text([rows[0], *cells]))
         tables = [markdown_table(table) for table in (self._table(), self._differences()) if table]
-        paragraphs = [*tables, *map(markdown_text, [self.verdict, METHOD, *self._notes])]
+        paragraphs = [*tables, *map(markdown_text, [self.verdict, *self._method_and_notes(), *self._warnings])]
         write_atomically(folder / "summary.md", "\n\n".join(paragraphs) + "\n")
         write_atomically(folder / "summary.png", self._figure()._repr_png_())
 
@@ -139,12 +124,25 @@ class Comparison:
         page = Page(path, self.title)
         page.text(self.verdict, "lead")
         page.table(self._table())
-        for text in (METHOD, *self._notes):
-            page.text(text, "warning" if text.startswith("WARNING") else "")
-        page.figure("comparison", self._figure())
+        for text in self._method_and_notes():
+            page.text(text)
+        for text in self._warnings:
+            page.text(text, "warning")
+        page.figure("comparison", comparison_figures.overview(self._groups))
         if differences := self._differences():
             page.table(differences)
+        self._describe_settings(page)
         return page
+
+    def _describe_settings(self, page: Page) -> None:
+        if trend := trend_of(self._groups):
+            page.heading(f"Accuracy against {trend.key}")
+            page.text(trend.caption)
+            page.figure("setting", comparison_figures.against_setting(trend))
+
+    def _method_and_notes(self) -> list[str]:
+        """With folds, the method is one of the notes, which the terminal shows too."""
+        return self._notes if self._has_folds else [SEEDS_METHOD, *self._notes]
 
     def __repr__(self) -> str:
         return self.summary()
@@ -152,6 +150,22 @@ class Comparison:
     def _repr_html_(self) -> str:
         figure = self._figure().as_html("comparison")
         return f'<pre style="white-space: pre-wrap">{html.escape(self.summary())}</pre>{figure}'
+
+
+def percent(group: Group, key: str) -> str:
+    return "-" if (mean := group.mean(key)) is None else f"{100 * mean:.2f}{group.uncertainty(key)}"
+
+
+def remarks(group: Group, is_winner: bool) -> list[str]:
+    found = ["winner"] if is_winner else []
+    found += [f"{count} {what}" for what, count in group.missing.items() if count]
+    if group.values("warning"):
+        found.append("has a warning")
+    if group.runs and not group.values("val_accuracy"):
+        found.append("no validation")
+    if group.shares_members:
+        found.append("shared members")
+    return found
 
 
 def markdown_table(rows: list[list[str]]) -> str:

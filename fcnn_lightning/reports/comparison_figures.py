@@ -5,28 +5,36 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 from matplotlib import colormaps
 from matplotlib.ticker import NullFormatter
 
 from .figures import BLUE, GREY, ORANGE, Picture, literal, tidy
-from .statistics import Group, margin, ranking, shown_value
+from .statistics import Group, ranking, shown_value
+from .trend import Trend
 
-MAX_ROWS, MAX_CURVES = 20, 10
+MAX_ROWS, MAX_CURVES, MAX_TICKS = 20, 10, 10
+TREND_HEIGHT = 3.8
 
 
-def overview(groups: Sequence[Group]) -> Picture:
-    """A row's colour is its curves' too, so the upper chart is the legend of the lower ones."""
+def overview(groups: Sequence[Group], trend: Trend | None = None) -> Picture:
+    """A row's colour is its curves' too, so the chart of the rows is the legend of those below it."""
     best = ranking(groups)
     shown = list(groups) if len(groups) <= MAX_ROWS else best[:MAX_ROWS]
     drawn = [g for g in shown if any(g is other for other in best[:MAX_CURVES])]
     colours = {id(g): colormaps["tab10"](n) for n, g in enumerate(drawn)}
-    figure = Picture(10, (height := 0.8 + 0.32 * len(shown)) + 3.8)
-    top, bottom = figure.subfigures(2, height_ratios=[height, 3.8], squeeze=False)[:, 0]
+    heights = ([TREND_HEIGHT] if trend else []) + [0.8 + 0.32 * len(shown), 3.8]
+    figure = Picture(10, sum(heights))
+    *above, top, bottom = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
+    has_folds = any(g.is_cross_validated for g in groups)
+    repeats, bars = ("folds", "standard deviation") if has_folds else ("seeds", "95% interval")
     axes = top.subplots()
     for n, g in enumerate(shown):
         if values := [100 * value for value in g.values("val_accuracy")]:
             axes.plot(values, [n + 0.25] * len(values), ".", color=GREY, markersize=4)
-            axes.errorbar(fmean(values), n, xerr=margin(values) or 0, fmt="o", color=colours.get(id(g), GREY))
+            axes.errorbar(
+                fmean(values), n, xerr=100 * g.error_bar("val_accuracy"), fmt="o", color=colours.get(id(g), GREY)
+            )
     axes.set_yticks(
         range(len(shown)), [literal(g.name, 60) + " (diverged)" * bool(g.missing["diverged"]) for g in shown]
     )
@@ -34,7 +42,7 @@ def overview(groups: Sequence[Group]) -> Picture:
     tidy(
         axes,
         ylim=(max(len(shown), 1) - 0.4, -0.6),
-        xlabel=f"validation accuracy, %: {part}mean, 95% interval, and seeds in grey",
+        xlabel=f"validation accuracy, %: {part}mean, {bars}, and {repeats} in grey",
     )
     for axes, tag, scale, title in zip(
         bottom.subplots(1, 2), ("val/acc", "val/loss"), (100, 1), ("accuracy, %", "loss")
@@ -44,21 +52,69 @@ def overview(groups: Sequence[Group]) -> Picture:
             axes.plot(
                 epochs, [scale * value for value in values], ".-", color=colours[id(g)], label=literal(g.name, 30)
             )
-        tidy(axes, title=f"Validation {title}, mean over seeds", xlabel="epochs")
+        tidy(axes, title=f"Validation {title}, mean over {repeats}", xlabel="epochs")
     if drawn:
         axes.legend(frameon=False, fontsize=8)
+    if trend:
+        draw_trend(above[0].subplots(), trend)
     return figure
+
+
+def against_setting(trend: Trend) -> Picture:
+    figure = Picture(8, TREND_HEIGHT)
+    draw_trend(figure.subplots(), trend)
+    return figure
+
+
+def draw_trend(axes: Any, trend: Trend) -> None:
+    """A single line gets its training accuracy too. Against the number of training images, that is a learning curve."""
+
+    def draw(line: list[tuple[float, Group]], key: str, **style: Any) -> None:
+        known = [(value, 100 * fmean(g.values(key)), 100 * g.error_bar(key)) for value, g in line if g.values(key)]
+        if known:
+            values, means, bars = zip(*known)
+            axes.errorbar(values, means, bars, marker="o", markersize=4, **style)
+
+    if len(trend.lines) == 1:
+        (line,) = trend.lines.values()
+        draw(line, "train_accuracy", label="training", color=BLUE)
+        draw(line, "val_accuracy", label="validation", color=ORANGE)
+    else:
+        for n, (name, line) in enumerate(trend.lines.items()):
+            draw(line, "val_accuracy", label=literal(name, 40), color=colormaps["Dark2"](n))
+    scale_for(axes, trend.values)
+    axes.legend(handles=axes.containers, frameon=False)
+    what = "accuracy" if len(trend.lines) == 1 else "validation accuracy"
+    tidy(axes, xlabel=literal(trend.label, 80), ylabel=f"{what}, %")
+
+
+def scale_for(axes: Any, values: list[float]) -> None:
+    """Logarithmic for values that grow by factors, as learning rates do. A 0 among them keeps its place at the left."""
+    positive = [value for value in values if value > 0]
+    if values[0] >= 0 and len(positive) > 1 and positive[-1] >= 8 * positive[0] and not is_evenly_spaced(values):
+        if values[0] == 0:
+            axes.set_xscale("symlog", linthresh=positive[0])
+            axes.set_xlim(-0.2 * positive[0], 1.5 * positive[-1])
+        else:
+            axes.set_xscale("log")
+        axes.minorticks_off()
+    axes.xaxis.set_major_formatter("{x:,g}")
+    if len(values) <= MAX_TICKS:
+        axes.set_xticks(values)
+
+
+def is_evenly_spaced(values: list[float]) -> bool:
+    gaps = np.diff(values)
+    return bool(gaps.max() < 2 * gaps.min())
 
 
 def mean_curve(group: Group, tag: str) -> tuple[list[float], list[float]]:
     """Against epochs, since an update means another thing at another batch size."""
     found = defaultdict(list)
     for run in group.runs:
-        ends = {point["epoch"]: point["step"] for point in run.points}
-        per_epoch = ends[0] if len(ends) > 1 and 0 in ends else run.result["updates"] / run.result["epochs"]
         for point in run.points:
             if tag in point:
-                found[point["step"] / per_epoch].append(point[tag])
+                found[point["step"] / run.updates_per_epoch].append(point[tag])
     return sorted(found), [fmean(found[epochs]) for epochs in sorted(found)]
 
 

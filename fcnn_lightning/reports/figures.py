@@ -4,17 +4,22 @@ import io
 import sys
 import warnings
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from ..errors import InputError
+from ..runs.folder import Point
+from .epochs import best_epoch, updates_per_epoch, validation_by_epoch
 
 if TYPE_CHECKING:
     from ..runs.evaluation import Evaluation
 
 BLUE, ORANGE, GREY = "#2166ac", "#d9670b", "#9aa3ad"
+MAX_ROC_CURVES = 10
 
 
 class Picture(Figure):
@@ -65,25 +70,69 @@ def tidy(axes: Any, **labels: Any) -> None:
     axes.set_axisbelow(True)
 
 
-def curves(points: Sequence[dict[str, float]]) -> Picture:
-    figure = Picture(11, 3.4)
-    loss, accuracy, rate = figure.subplots(1, 3)
-    for axes, tag, style in (
-        (loss, "train/loss", {"label": "training", "color": BLUE}),
-        (loss, "val/loss", {"label": "validation", "color": ORANGE, "marker": "o", "markersize": 4}),
-        (accuracy, "train/acc", {"label": "training", "color": BLUE}),
-        (accuracy, "val/acc", {"label": "validation", "color": ORANGE, "marker": "o", "markersize": 4}),
-        (rate, "lr", {"color": BLUE}),
-    ):
-        if line := [(point["step"], point[tag]) for point in points if tag in point]:
-            axes.plot(*zip(*line), **style)
-        if parts := [(point["step"], point[tag]) for point in points if tag in point and "val/part" in point]:
-            axes.plot(*zip(*parts), "o", color=ORANGE, markerfacecolor="white", markersize=4)
-    for axes, title in ((loss, "Loss"), (accuracy, "Accuracy"), (rate, "Learning rate")):
-        tidy(axes, title=title, xlabel="updates")
-        if axes.lines and axes is not rate:
-            axes.legend(frameon=False)
+def curves(points: Sequence[Point], result: Mapping[str, Any] | None = None) -> Picture:
+    """Loss, accuracy and learning rate against epochs, with the best epoch marked and the updates on a second scale."""
+    figure = Picture(11, 3.9)
+    loss, accuracy, lr = figure.subplots(1, 3)
+    per_epoch = updates_per_epoch(points)
+
+    def line(tag: str, among: Sequence[Point] = points) -> tuple[list[float], list[float]]:
+        tagged = [point for point in among if tag in point]
+        return [point["step"] / (per_epoch or 1) for point in tagged], [point[tag] for point in tagged]
+
+    partial = [point for point in points if "val/part" in point]
+    for axes, name in ((loss, "loss"), (accuracy, "acc")):
+        axes.plot(*line(f"train/{name}"), label="training", color=BLUE)
+        if any(f"val/{name}" in point for point in points):
+            axes.plot(*line(f"val/{name}"), "o-", label="validation", color=ORANGE, markersize=4)
+            axes.plot(*line(f"val/{name}", partial), "o", color=ORANGE, markerfacecolor="white", markersize=4)
+    lr.plot(*line("lr"), color=BLUE)
+
+    validated, best = validation_by_epoch(points), best_epoch(points, result)
+    if len(validated) > 1 and best in validated:
+        (place,), (peak,) = line("val/acc", [validated[best]])
+        for axes in (loss, accuracy):
+            axes.axvline(place, color=GREY, linestyle="--", linewidth=1, zorder=1)
+        accuracy.plot(place, peak, "k*", markersize=12, label=f"best: epoch {best}, {peak:.2%}")
+
+    for axes, title in ((loss, "Loss"), (accuracy, "Accuracy"), (lr, "Learning rate")):
+        tidy(axes, title=title, xlabel="epochs" if per_epoch else "updates")
+        if per_epoch:
+            add_update_scale(axes, per_epoch)
+    loss.legend(frameon=False)
+    accuracy.legend(frameon=False)
     accuracy.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    return figure
+
+
+def add_update_scale(axes: Any, per_epoch: float) -> None:
+    """Whole epochs below the chart, and the updates above it."""
+    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+    updates = axes.secondary_xaxis("top", (lambda epochs: epochs * per_epoch, lambda count: count / per_epoch))
+    updates.set_xlabel("updates", size=8)
+    updates.tick_params(labelsize=8)
+    updates.set_color("dimgrey")
+
+
+def roc(scores: "Evaluation") -> Picture:
+    """A curve for each class against the rest; of many classes, those with the smallest areas."""
+    if not scores.roc:
+        raise InputError(f"a ROC curve needs test images of two classes, but all are {scores.majority_class}")
+    if len(scores.classes) == 2:  # each curve mirrors the other, and by custom the rarer class is the positive one
+        shown = [min((1, 0), key=lambda n: scores.classes[n]["count"])]
+    else:
+        shown = sorted(scores.roc, key=lambda n: scores.classes[n]["auroc"])[:MAX_ROC_CURVES]
+    axes = (figure := Picture(6, 5.8)).subplots()
+    for n in shown:
+        axes.plot(*scores.roc[n], label=f"{literal(scores.classes[n]['name'])}: {scores.classes[n]['auroc']:.4f}")
+    axes.plot([0, 1], [0, 1], "--", color=GREY, linewidth=1, label="guessing: 0.5")
+    axes.legend(handles=axes.lines, title="area under the curve", loc="lower right", fontsize=9)
+    title = (
+        "ROC curve" if len(scores.classes) == 2 else f"ROC curves, each class against the rest: mean {scores.auroc:.4f}"
+    )
+    if len(scores.roc) > MAX_ROC_CURVES:
+        title += f"\nThe {len(shown)} smallest areas of {len(scores.roc)}"
+    tidy(axes, title=title, xlabel="false positive rate", ylabel="true positive rate (recall)", aspect="equal")
     return figure
 
 

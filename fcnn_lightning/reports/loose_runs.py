@@ -1,8 +1,8 @@
-"""Finding runs under some paths, and grouping those that differ only in seed."""
+"""Finding runs under some paths, and grouping those that differ only in seed and fold."""
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,10 @@ from ..runs.folder import CHECKPOINT, MANIFEST
 from ..runs.state import State, state_of
 from ..settings.identity import file_digest
 from .comparison import Comparison
-from .statistics import Group, note_differences
+from .statistics import Group, maker_name, note_differences
 
 MAX_DEPTH = 3
+Runs = dict[Path, State]
 
 
 def run_folders(path: Path, depth: int = MAX_DEPTH) -> Iterator[Path]:
@@ -34,19 +35,40 @@ def without_seed(state: State) -> dict[str, Any]:
         if start.name == CHECKPOINT and file_digest(start) == identity.get("ckpt_path"):
             earlier = state_of(start.parent)
             is_extended = earlier.result and (earlier.identity or {}).get("seed_everything", 0) == seed
-            identity |= {"ckpt_path": without_seed(earlier)} if is_extended else {}
+            if is_extended:
+                identity["ckpt_path"] = without_seed(earlier) | {"data.fold": None}
     return identity
 
 
 def compare(paths: Sequence[Path]) -> Comparison:
-    folders: dict[Path, Path] = {}
+    folders: dict[Path, Path] = {}  # by where they really are, so that one that is named twice counts once
     for path in paths:
         if not (found := list(run_folders(path))):
             raise InputError(f"{path} {'holds no run folder' if path.exists() else 'does not exist'}")
         folders |= {folder.resolve(): folder for folder in found}
-    names = Counter(folder.name for folder in folders)
-    groups, seen, notes = dict[str, Group](), dict[tuple[str, int], Path](), []
-    for place, folder in folders.items():
+    counts = Counter(place.name for place in folders)
+    names = {folder: place.name if counts[place.name] == 1 else str(folder) for place, folder in folders.items()}
+
+    notes: list[str] = []
+    groups = []
+    for alike in by_settings(folders.values(), notes):
+        for runs in rows_of(alike, notes):
+            group = Group({"run": names[next(iter(runs))]})
+            for folder, state in runs.items():
+                group.add(folder, state)
+            groups.append(group)
+    if not groups:
+        raise InputError(" ".join(["There is no finished run to compare.", *notes[:3]]))
+    note_differences(groups)
+    for group in groups:
+        group.point |= group.differences
+    return Comparison(groups, notes)
+
+
+def by_settings(folders: Iterable[Path], notes: list[str]) -> list[Runs]:
+    """The finished runs, in sets that differ only in seed and fold. The others get a note."""
+    found: dict[str, Runs] = {}
+    for folder in folders:
         try:
             state = state_of(folder)
         except InputError as error:
@@ -55,15 +77,31 @@ def compare(paths: Sequence[Path]) -> Comparison:
         if not state.result:
             notes.append(f"{folder} is left out: it {'diverged' if state.kind == 'diverged' else 'is not finished'}.")
             continue
-        identity, seed = without_seed(state), (state.identity or {}).get("seed_everything", 0)
-        key = json.dumps([identity, state.result["device"], state.result["precision"]], sort_keys=True)
-        if (twin := seen.setdefault((key, seed), folder)) != folder:
+        identity = without_seed(state) | {"data.fold": None}
+        key = [identity, maker_name(state.config.get("net")), state.result["device"], state.result["precision"]]
+        found.setdefault(json.dumps(key, sort_keys=True), {})[folder] = state
+    return list(found.values())
+
+
+def rows_of(alike: Runs, notes: list[str]) -> list[Runs]:
+    """One row, without the repeats of a seed.
+
+    But an own net that ends with other weights on the same seed may have started from others. Nothing then says which
+    of the runs belong together, so each is a row.
+    """
+    first_of: dict[tuple[Any, ...], Path] = {}
+    for folder, state in alike.items():
+        identity, result = state.identity or {}, state.result or {}
+        weights = result.get("checksum") if "net" in identity else None
+        twin = first_of.setdefault((identity.get("seed_everything", 0), identity.get("data.fold", 0), weights), folder)
+        if twin != folder:
             notes.append(f"{folder} is left out: it repeats {twin}, with the same seed.")
-            continue
-        groups.setdefault(key, Group({"run": place.name if names[place.name] == 1 else str(folder)})).add(folder, state)
-    if not groups:
-        raise InputError(" ".join(["There is no finished run to compare.", *notes[:3]]))
-    note_differences(list(groups.values()))
-    for group in groups.values():
-        group.point |= group.differences
-    return Comparison(list(groups.values()), notes)
+    kept = {folder: alike[folder] for folder in first_of.values()}
+    if len({(seed, fold) for seed, fold, _ in first_of}) == len(kept):
+        return [kept]
+    notes.append(
+        f"{next(iter(kept))} and {len(kept) - 1} more have the same settings, but one seed gave different weights, as "
+        "when nets differ in their initial weights. So each is a row of its own. For a mean over seeds, make each net "
+        "in a class or function with a name of its own."
+    )
+    return [{folder: state} for folder, state in kept.items()]

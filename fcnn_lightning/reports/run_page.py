@@ -1,7 +1,7 @@
 """What a report says about one run."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,9 +9,15 @@ from ..console import counted
 from ..data.sources import SAMPLE_WARNING
 from ..model.assembly import widths
 from ..model.own_net import BUILT_IN_SETTINGS, OwnNet
+from ..runs.state import State, state_of
 from ..runs.stored import StoredRun
 from . import figures
+from .epochs import keeps_best, model_epoch, which_epoch
+from .imbalance import beyond_accuracy, is_imbalanced
 from .page import Page
+
+if TYPE_CHECKING:
+    from ..runs.evaluation import Evaluation
 
 
 def write_page(run: StoredRun, path: Path) -> Path:
@@ -22,14 +28,10 @@ def write_page(run: StoredRun, path: Path) -> Path:
 
 def describe_run(page: Page, run: StoredRun) -> None:
     result, config, scores = run.result, run.config, run.evaluate()
-    low, high = scores.interval
-    net = net_in_words(run.trained.model)
-    page.text(
-        f"{net} classifies {scores.accuracy:.2%} of the {scores.count:,} test images of {scores.dataset} correctly "
-        f"(95% interval {low:.1%} to {high:.1%}), "
-        f"after {counted(result['epochs'], 'epoch')} in {result['train_seconds']:.1f} seconds.",
-        "lead",
-    )
+    state = state_of(run.path)
+    page.text(headline(run, state, scores), "lead")
+    if epoch := which_epoch(state):
+        page.text(epoch, "" if keeps_best(state) else "warning")
     copies = f"{scores.copies:,} of the test images are exact copies of training images." if scores.copies else None
     for warning in filter(None, [result["dataset"] == "sample" and SAMPLE_WARNING, result.get("warning"), copies]):
         page.text(warning, "warning")
@@ -37,13 +39,26 @@ def describe_run(page: Page, run: StoredRun) -> None:
         page.text(f"Its members alone score {', '.join(f'{accuracy:.2%}' for accuracy in members)}.")
 
     page.heading("Training")
-    page.figure("curves", figures.curves(run.metrics))
+    page.figure("curves", figures.curves(run.metrics, result))
     if parts := {int(point["val/part"]) for point in run.metrics if "val/part" in point}:
         page.text(f"Validation points within an epoch (hollow) use a fixed {max(parts):,} of the validation images.")
 
     page.heading("Accuracy by class")
     page.figure("class-accuracy", figures.class_accuracy(scores))
     page.table(scores.class_table())
+    page.text(
+        "Precision is the share of a class's predictions that are right, and recall the share of its images that are "
+        f"found. F1 is their harmonic mean, and macro F1, here {scores.macro_f1:.2%}, is its mean over the classes. "
+        f"Always naming the majority class would give an accuracy of {scores.majority_accuracy:.2%}."
+    )
+
+    if scores.roc:
+        page.heading("ROC curve")
+        page.text(
+            "Lowering the probability from which an image counts as a class finds more of that class (up), and raises "
+            "more false alarms (right). The area under the curve, AUROC, is 1 for a perfect net and 0.5 for guessing."
+        )
+        page.figure("roc", figures.roc(scores))
 
     page.heading("Confusion matrix")
     errors = np.array(scores.confusion_matrix)
@@ -64,10 +79,13 @@ def describe_run(page: Page, run: StoredRun) -> None:
         page.figure("first-layer", weights)
 
     page.heading("Settings")
-    shown = [
-        key for key in config if key.startswith(("model.", "data.", "trainer.", "seed")) and config[key] is not None
-    ]
-    unused = BUILT_IN_SETTINGS if config.get("net") else ("num_layers", "hidden_size") * ("model.hidden_sizes" in shown)
+    sections = ("model.", "data.", "trainer.", "seed", "final_weights")
+    shown = [key for key in config if key.startswith(sections) and config[key] is not None]
+    unused: tuple[str, ...] = ()
+    if config.get("net"):
+        unused = BUILT_IN_SETTINGS
+    elif "model.hidden_sizes" in shown:
+        unused = ("num_layers", "hidden_size")
     shown = [key for key in shown if key.removeprefix("model.") not in unused]
     page.table([["setting", "value"], *([key, config[key]] for key in shown)])
 
@@ -82,6 +100,23 @@ def describe_run(page: Page, run: StoredRun) -> None:
         "peak memory": f"{result['peak_memory_bytes'] / 1e6:,.0f} MB",
     }
     page.table([["item", "value"], *facts.items(), *result["versions"].items()])
+
+
+def headline(run: StoredRun, state: State, scores: "Evaluation") -> str:
+    result, (low, high) = run.result, scores.interval
+    text = (
+        f"{net_in_words(run.trained.model)} classifies {scores.accuracy:.2%} of the {scores.count:,} test images of "
+        f"{scores.dataset} correctly (95% interval {low:.1%} to {high:.1%}), "
+    )
+    training = f"{counted(result['epochs'], 'epoch')} in {result['train_seconds']:.1f} seconds"
+    if keeps_best(state):
+        text += f"with the weights of epoch {model_epoch(state)}. It trained for {training}."
+    else:
+        text += f"after {training}."
+    if is_imbalanced([c["count"] for c in scores.classes]):
+        baseline, macro_f1 = beyond_accuracy(scores)
+        text += f" The classes are imbalanced: the baseline is {baseline}. Macro F1 is {macro_f1}."
+    return text
 
 
 def net_in_words(model: Any) -> str:

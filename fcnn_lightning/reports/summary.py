@@ -1,38 +1,56 @@
 """The lines that close a run."""
 
 from shlex import quote
+from typing import Any
 
 from ..console import counted
 from ..data.sources import SAMPLE_WARNING
 from ..runs.state import state_of
 from ..runs.stored import StoredRun
+from .epochs import which_epoch
+from .imbalance import imbalance_lines
 
 
 def summary(run: StoredRun) -> str:
-    if not (r := state_of(run.path).result):
+    state = state_of(run.path)
+    if not (result := state.result):
         return f"{run.path} is not finished. The same command again resumes it."
-    validation = "" if r["val_accuracy"] is None else f", validation {r['val_accuracy']:.2%}"
-    split = ""
-    if "setup_seconds" in r:  # older results have neither this nor the total memory
-        rest = r["train_seconds"] - r["setup_seconds"] - r["update_seconds"]
-        split = f": set-up {r['setup_seconds']:.2f}, updates {r['update_seconds']:.2f}, "
-        split += f"validation and saving {rest:.2f}"
-    whose = "card" if r["device"] == "cuda" else "machine"
-    total = f", of the {whose}'s {r['total_memory_bytes'] / 1e6:,.0f}" if "total_memory_bytes" in r else ""
-    members = r.get("member_test_accuracies")
-    lines = [
-        f"accuracy   test {r['test_accuracy']:.2%} of {r['test_count']:,} images{validation}",
-        members and f"members    {len(members)}, each alone: test {min(members):.2%} to {max(members):.2%}",
-        f"time       {r['train_seconds']:.1f} seconds for {counted(r['epochs'], 'epoch')}, "
-        f"{counted(r['updates'], 'update')}{split}",
-        f"speed      {r['images_per_second']:,.0f} images/s on {r['device']}, {r['precision']}, {r['execution']}",
-        f"memory     {r['peak_memory_bytes'] / 1e6:,.0f} MB at the peak{total}",
+    accuracy = f"accuracy   test {result['test_accuracy']:.2%} of {result['test_count']:,} images"
+    if result["val_accuracy"] is not None:
+        accuracy += f", validation {result['val_accuracy']:.2%}"
+    lines = [accuracy, *imbalance_lines(run, state.config, result)]
+    if epoch := which_epoch(state):
+        lines.append(f"epoch      {epoch}")
+    if members := result.get("member_test_accuracies"):
+        lines.append(f"members    {len(members)}, each alone: test {min(members):.2%} to {max(members):.2%}")
+    hardware = f"{result['device']}, {result['precision']}, {result['execution']}"
+    lines += [
+        f"time       {time_taken(result)}",
+        f"speed      {result['images_per_second']:,.0f} images/s on {hardware}",
+        f"memory     {memory_used(result)}",
         f"run        {run.path}",
         f"curves     tensorboard --logdir {quote(str(run.path))}",
-        r.get("stacked", 1) > 1
-        and f"It trained in a stack of {r['stacked']}: the seconds are its share of the stack's.",
-        r["fallback"],
-        r.get("warning"),
-        r["dataset"] == "sample" and SAMPLE_WARNING,
     ]
-    return "\n".join(filter(None, lines))
+    if result.get("stacked", 1) > 1:
+        lines.append(f"It trained in a stack of {result['stacked']}: the seconds are its share of the stack's.")
+    lines += filter(None, [result["fallback"], result.get("warning")])
+    if result["dataset"] == "sample":
+        lines.append(SAMPLE_WARNING)
+    return "\n".join(lines)
+
+
+def time_taken(result: dict[str, Any]) -> str:
+    total = result["train_seconds"]
+    text = f"{total:.1f} seconds for {counted(result['epochs'], 'epoch')}, {counted(result['updates'], 'update')}"
+    if "setup_seconds" not in result:  # the first release did not store the parts
+        return text
+    setup, updates = result["setup_seconds"], result["update_seconds"]
+    return f"{text}: set-up {setup:.2f}, updates {updates:.2f}, validation and saving {total - setup - updates:.2f}"
+
+
+def memory_used(result: dict[str, Any]) -> str:
+    text = f"{result['peak_memory_bytes'] / 1e6:,.0f} MB at the peak"
+    if "total_memory_bytes" not in result:  # nor this
+        return text
+    whose = "GPU" if result["device"] == "cuda" else "machine"
+    return f"{text}, of the {whose}'s {result['total_memory_bytes'] / 1e6:,.0f}"

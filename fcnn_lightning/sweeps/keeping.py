@@ -4,11 +4,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ..errors import FolderBusy
-from ..runs.folder import CHECKPOINT, RESULT
+from ..runs.folder import CHECKPOINT, RESULT, TEST_SET
 from ..runs.lock import locked
 from ..storage import write_json
 from ..training.home import set_aside
 from .plan import Trial
+from .results import Sweep
+
+
+def keep_winners(trials: Sequence[Trial], sweep: Sweep) -> list[Trial]:
+    """Drop the weights of the trials that lost in `sweep`, and return the others."""
+    winning = set(sweep._winning_folders())
+    drop_weights([trial for trial in trials if trial.home.folder not in winning])
+    return [trial for trial in trials if trial.home.folder in winning]
 
 
 def drop_weights(trials: Sequence[Trial]) -> None:
@@ -21,6 +29,7 @@ def drop_weights(trials: Sequence[Trial]) -> None:
                     write_json(trial.home.folder / RESULT, state.result | {"weights_dropped": True})
                 if state.kind in ("finished", "diverged"):
                     checkpoint.unlink()
+                    (trial.home.folder / TEST_SET).unlink(missing_ok=True)  # there is nothing left to score on it
 
 
 def want_weights(trials: Sequence[Trial]) -> list[Trial]:

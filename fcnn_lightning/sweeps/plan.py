@@ -16,8 +16,12 @@ from tqdm import tqdm
 from ..console import is_watched, notice
 from ..data.datamodule import FashionMNISTDataModule
 from ..data.images import ImageSet
+from ..data.sources import IN_MEMORY
 from ..errors import InputError
 from ..model.assembly import make_preprocess
+from ..model.own_net import BUILT_IN_SETTINGS, NetMaker
+from ..reports.statistics import maker_name
+from ..runs.state import state_of
 from ..settings.identity import INCIDENTAL, identity_of, short_hash
 from ..settings.parsing import Base, Settings
 from ..training.home import Home
@@ -37,16 +41,39 @@ class Trial:
 
     def listed(self) -> dict[str, Any]:
         entry = {"folder": self.home.folder.name, "setting": self.point, "seed": self.home.settings["seed_everything"]}
+        if "data.train_size" in self.point:  # which may be a share, or null
+            entry["train_images"] = self.plan.timetable.rows
         return entry | ({"confirms": True} if self.confirms else {})
+
+
+@dataclass(frozen=True)
+class Given:
+    """What `run_sweep` was passed as objects. Each serves every trial, in place of one setting.
+
+    Another keyword needs a field here, an entry in `replaced` and a line in `applied_to`.
+    """
+
+    net: NetMaker | None = None
+    images: ImageSet | None = None
+
+    def replaced(self) -> dict[str, str]:
+        """For each setting that an object replaces, the keyword that passed it."""
+        objects = {("net", "net="): self.net, ("data.source", "data="): self.images}
+        return {key: keyword for (key, keyword), value in objects.items() if value is not None}
+
+    def applied_to(self, settings: Settings) -> Settings:
+        if self.images is not None:
+            settings = settings.changed({"data.source": IN_MEMORY})
+        return settings.with_net(self.net)
 
 
 class Planner:
     """Keeps what many trials share, so that each costs a fraction of a millisecond."""
 
-    def __init__(self, spec: Spec, beside: Path, folder: Path, card: int) -> None:
-        self.spec, self.folder, self.card = spec, folder, card
+    def __init__(self, spec: Spec, beside: Path, folder: Path, gpu: int, given: Given | None = None) -> None:
+        self.spec, self.folder, self.gpu, self.given = spec, folder, gpu, given or Given()
         self.base = cache(lambda name: Base(beside / name if (beside / name).is_file() else name))
-        self.images: dict[str, ImageSet] = {}
+        self.images = {} if self.given.images is None else {IN_MEMORY: self.given.images}
         self.data: dict[str, FashionMNISTDataModule] = {}
         self.plans: dict[str, Plan] = {}
         self.identities: dict[str, dict[str, Any]] = {}
@@ -56,18 +83,45 @@ class Planner:
     def settings(self, point: Mapping[str, Any]) -> Settings:
         overrides = self.spec.fixed | self.spec.variants.get(point.get("variant", ""), {}) | dict(point)
         overrides.pop("variant", None)
-        settings = self.base(str(overrides.pop("base", self.spec.base))).with_overrides(overrides).with_net()
-        if self.card and settings["trainer.accelerator"] != "cpu" and torch.cuda.is_available():
-            settings = settings.changed({"trainer.devices": [self.card % torch.cuda.device_count()]})
+        if self.spec.folds:
+            overrides |= {"data.folds": self.spec.folds, "data.fold": 0}
+        base = self.base(str(overrides.pop("base", self.spec.base)))
+        settings = self.given.applied_to(base.with_overrides(overrides))
+        self.check_that_it_applies(point, settings)
+        if self.gpu and settings["trainer.accelerator"] != "cpu" and torch.cuda.is_available():
+            settings = settings.changed({"trainer.devices": [self.gpu % torch.cuda.device_count()]})
         return settings
 
-    def checked_plan(self, settings: Settings) -> Plan:
-        if (shape := repr([value for key, value in settings.values.items() if key not in OWN_SETTINGS])) in self.plans:
-            return self.plans[shape]
+    def check_that_it_applies(self, point: Mapping[str, Any], settings: Settings) -> None:
+        """Refuse to vary a setting that has no effect: the table would credit it with differences that are noise."""
+        variant = self.spec.variants.get(point.get("variant", ""), {})
+        varied = [key for key in point if len(self.spec.grid.get(key, ())) != 1]
+        for key, keyword in self.given.replaced().items():
+            if key in varied or key in variant:
+                raise InputError(f"the sweep varies {key}, but {keyword} sets it for every trial. Leave one out.")
+        if settings.net is None:
+            return
+        if not variant.keys() & {"net", "base"}:  # a variant that brings its own net may differ by that alone
+            varied += variant
+        for key in varied:
+            if key.removeprefix("model.") in (*BUILT_IN_SETTINGS, "members"):
+                raise InputError(
+                    f"{key} describes the built-in net and does not apply to your own net, so it cannot be swept. "
+                    "Write a net for each value and sweep over them, as in `grid: {net: [mine:Small, mine:Large]}`."
+                )
+
+    def data_of(self, settings: Settings) -> FashionMNISTDataModule:
         if (section := repr(settings.section("data"))) not in self.data:
-            self.data[section] = make_data(settings, self.images.get(settings["data.source"]))
-        data = self.data[section]
-        self.images[data.source] = data.images
+            data = self.data[section] = make_data(settings, self.images.get(settings["data.source"]))
+            self.images[data.source] = data.images
+        return self.data[section]
+
+    def checked_plan(self, settings: Settings) -> Plan:
+        """Trials that may share a stack get the very same plan."""
+        shape = repr([value for key, value in settings.values.items() if key not in OWN_SETTINGS])
+        if shape in self.plans:
+            return self.plans[shape]
+        data = self.data_of(settings)
         plan = self.plans[shape] = make_plan(settings, data)
         if not len(data.rows.val) or settings["trainer.limit_val_batches"] == 0:
             key = "trainer.limit_val_batches" if len(data.rows.val) else "data.val_size"
@@ -75,9 +129,8 @@ class Planner:
         if plan.hardware.ranks > 1:
             raise InputError("a trial runs on one device. To use several, start the sweep with torchrun.")
         flags = settings.section("trainer") | {"max_epochs": 0}
-        if (
-            key := repr([flags, data.source, bool(settings["model.whitening"]), settings["model.patterns"]])
-        ) not in self.trainers:
+        key = repr([flags, data.source, bool(settings["model.whitening"]), settings["model.patterns"]])
+        if key not in self.trainers:
             self.trainers.add(key)  # what only building can check is built once
             make_trainer(plan, self.folder)
             budget(plan)
@@ -88,36 +141,61 @@ class Planner:
     def trials(
         self, point: Mapping[str, Any], seeds: Sequence[int], prefix: str = "", confirms: bool = False
     ) -> list[Trial]:
+        """One for each seed and fold."""
         settings = self.settings(point)
-        plan, images = self.checked_plan(settings), self.data[repr(settings.section("data"))].images
         point = {key: settings.values.get(key, value) for key, value in point.items()}
         varied = [*point, *self.spec.variants.get(point.get("variant", ""), {})]
         apart = {key: settings[key] for key in varied if key in INCIDENTAL}  # or two trials would share a folder
-        shared, trials = identity_of(settings.changed({"seed_everything": 0}), images), []
-        for seed in seeds:
-            identity = ({"seed_everything": seed} if seed else {}) | shared
-            key = short_hash(identity | apart)
-            while (
-                self.identities.setdefault(key, identity) != identity
-            ):  # among 10,000 short hashes, two may well be equal
-                key = short_hash({"again": key})
-            path = self.existing.get(key, self.folder / f"{prefix}{slug(point)}seed={seed}-{key}")
-            self.existing[key] = path
-            seeded = settings.changed({"seed_everything": seed, "run_dir": str(path)})
-            trials.append(Trial(point, Home(path, seeded, identity, images), plan, confirms))
+        trials = []
+        for label, of_fold in self.each_fold(settings).items():
+            plan, images = self.checked_plan(of_fold), self.data_of(of_fold).images
+            shared = identity_of(of_fold.changed({"seed_everything": 0}), images)
+            for seed in seeds:
+                identity = ({"seed_everything": seed} if seed else {}) | shared
+                name = f"{prefix}{slug(point)}{label}seed={seed}"
+                path = self.folder_of(name, identity, apart | self.net_apart(settings, identity | apart))
+                seeded = of_fold.changed({"seed_everything": seed, "run_dir": str(path)})
+                trials.append(Trial(point, Home(path, seeded, identity, images), plan, confirms))
         return trials
 
+    def each_fold(self, settings: Settings) -> dict[str, Settings]:
+        """By what it adds to a folder's name."""
+        if not self.spec.folds:
+            return {"": settings}
+        return {f"fold={fold},": settings.changed({"data.fold": fold}) for fold in range(self.spec.folds)}
+
+    def net_apart(self, settings: Settings, hashed: dict[str, Any]) -> dict[str, Any]:
+        """Nets that differ only in their initial weights can have one identity, so their names tell them apart.
+
+        A folder from a release that did not hash the name is still found, if it holds the net of this name.
+        """
+        if settings.net is None:
+            return {}
+        name, older = maker_name(settings["net"]), self.existing.get(short_hash(hashed))
+        if older and maker_name(state_of(older).config.get("net")) in (name, None):
+            return {}
+        return {"net's name": name}
+
+    def folder_of(self, name: str, identity: dict[str, Any], apart: dict[str, Any]) -> Path:
+        """A folder is found again by the hash that ends its name, whatever sweep it was named by."""
+        key = short_hash(identity | apart)
+        while self.identities.setdefault(key, identity) != identity:  # among 10,000 short hashes, two may be equal
+            key = short_hash({"again": key})
+        return self.existing.setdefault(key, self.folder / f"{name}-{key}")
+
     def grid(self) -> list[Trial]:
-        """Seed by seed, so that a sweep that is cut short has tried every setting equally often."""
+        """Fold by fold and seed by seed, so that a sweep that is cut short has tried every setting equally often."""
         axes = ({"variant": list(self.spec.variants)} if self.spec.variants else {}) | self.spec.grid
         count = math.prod(map(len, axes.values()))
-        if count * len(self.spec.seeds) >= 1000:
-            notice(f"Planning {count * len(self.spec.seeds):,} trials...")
-        points = tqdm(itertools.product(*axes.values()), "planning", count, False, delay=1, disable=not is_watched())
+        if (total := count * len(self.spec.seeds) * (self.spec.folds or 1)) >= 1000:
+            notice(f"Planning {total:,} trials...")
+        combinations = itertools.product(*axes.values())
+        points = tqdm(combinations, desc="planning", total=count, leave=False, delay=1, disable=not is_watched())
         by_folder: dict[Path, list[Trial]] = {}
         for values in points:
             trials = self.trials(dict(zip(axes, values)), self.spec.seeds)
-            if (twin := by_folder.setdefault(trials[0].home.folder, trials)) is not trials:
+            twin = by_folder.setdefault(trials[0].home.folder, trials)
+            if twin is not trials:
                 both = dict.fromkeys(json.dumps(some[0].point) for some in (twin, trials))
                 raise InputError(f"the sweep has the same setting twice: {' and '.join(both)}")
         return [trial for same_seed in zip(*by_folder.values()) for trial in same_seed]

@@ -11,8 +11,10 @@ from ..errors import InputError
 from ..model.own_net import NetMaker
 from ..reports import comparison_figures
 from ..reports.comparison import Comparison
+from ..reports.page import Page
 from ..reports.run_page import describe_run
-from ..reports.statistics import Group, margin, note_differences
+from ..reports.statistics import Group, note_differences, ranking
+from ..reports.verdict import not_ranked
 from ..runs.folder import CHECKPOINT, FAILED, SWEEP_MANIFEST, read_record
 from ..runs.state import has_content, state_of
 
@@ -29,6 +31,7 @@ class Sweep(Comparison):
             )
         self.path, self.title = path, f"Sweep {path.resolve().name}"
         self._nets = nets  # the user's own: one for all trials that have one, or a dict by folder
+        self._data: Any = None  # what `run_sweep` was given
         self._space, notes = manifest.get("space"), []
         groups, self._fresh = dict[str, Group](), Group({})
         for trial in manifest["trials"]:
@@ -37,6 +40,7 @@ class Sweep(Comparison):
                 if trial.get("confirms")
                 else groups.setdefault(json.dumps(trial["setting"]), Group(trial["setting"]))
             )
+            group.train_images = trial.get("train_images")
             folder = path / Path(trial["folder"]).name
             if (state := state_of(folder)).result:
                 group.add(folder, state)
@@ -49,31 +53,33 @@ class Sweep(Comparison):
                 group.missing["diverged" if state.kind == "diverged" else "unfinished"] += 1
         if any("variant" in group.point for group in groups.values()):
             note_differences(list(groups.values()))
-        super().__init__(list(groups.values()), notes)
+        super().__init__(best_first(list(groups.values())) if self._space else list(groups.values()), notes)
         if self._space and self._winner:
             self.verdict = self._verdict_of_search(self._winner)
 
     def _verdict_of_search(self, winner: Group) -> str:
         tried = sum(not group.missing["unfinished"] for group in self._groups)
-        text = (
-            f"Best on validation of {tried} settings: {winner.name}, at {winner.mean('val_accuracy'):.2%}. "
-            "That figure is flattered, since the best of many trials was also one of the luckiest. "
-        )
-        if not self._fresh.runs or self._fresh.missing["unfinished"]:  # they are trained after the last round
-            if self._fresh.missing["diverged"]:
-                return text + "It diverged on fresh seeds, so do not trust it."
-            return text + "The search is unfinished: run it again, to complete it and confirm the winner."
-        val, test = (
-            f"{fmean(values):.2%} ± {100 * (margin(values) or 0):.2f}"
-            for values in map(self._fresh.values, ("val_accuracy", "test_accuracy"))
-        )
-        lost = f" It diverged on {n} more, so do not trust it." if (n := self._fresh.missing["diverged"]) else ""
-        if (worst := min(self._fresh.values("val_accuracy"))) < fmean(winner.values("val_accuracy")) - COLLAPSE:
-            lost += f" One of them reached only {worst:.2%} on validation: it is unsteady, so do not trust it."
-        return (
-            text
-            + f"On {len(self._fresh.runs)} fresh seeds it scores {test} on the test set ({val} on validation).{lost}"
-        )
+        sentences = [
+            f"Best on validation of {tried} settings: {winner.name}, at {winner.mean('val_accuracy'):.2%}.",
+            "That figure is flattered, since the best of many trials was also one of the luckiest.",
+        ]
+        return " ".join([*sentences, *self._confirmation(winner), *not_ranked(self._groups)])
+
+    def _confirmation(self, winner: Group) -> list[str]:
+        """How the winner did on fresh seeds, which are trained after the last round."""
+        fresh = self._fresh
+        if not fresh.runs or fresh.missing["unfinished"]:
+            if fresh.missing["diverged"]:
+                return ["It diverged on fresh seeds, so do not trust it."]
+            return ["The search is unfinished: run it again, to complete it and confirm the winner."]
+        val, test = (f"{fresh.mean(key):.2%}{fresh.uncertainty(key)}" for key in ("val_accuracy", "test_accuracy"))
+        sentences = [f"On {len(fresh.seeds)} fresh seeds it scores {test} on the test set ({val} on validation)."]
+        if diverged := fresh.missing["diverged"]:
+            sentences.append(f"It diverged on {diverged} more, so do not trust it.")
+        worst = min(fmean(r.result["val_accuracy"] for r in fresh.runs if r.seed == seed) for seed in fresh.seeds)
+        if worst < fmean(winner.values("val_accuracy")) - COLLAPSE:
+            sentences.append(f"One of them reached only {worst:.2%} on validation: it is unsteady, so do not trust it.")
+        return sentences
 
     @classmethod
     def open(cls, path: str | Path, net: NetMaker | str | None = None) -> "Sweep":
@@ -81,12 +87,14 @@ class Sweep(Comparison):
 
     @property
     def best_run(self) -> Run:
-        """The winning setting's first seed."""
+        """The winning setting's first seed, on the first fold if there are folds."""
         if self._winner is None:
             raise InputError(f"{self.path}: {self.verdict}")
         first = self._winner.runs[0]
         net = self._nets.get(first.folder) if isinstance(self._nets, dict) else self._nets
-        return Run.open(first.folder, net if "net" in first.identity else None)
+        run = Run.open(first.folder, net if "net" in first.identity else None)
+        run._data = self._data
+        return run
 
     def _winning_folders(self) -> list[Path]:
         return [run.folder for run in (*(self._winner.runs if self._winner else ()), *self._fresh.runs)]
@@ -97,14 +105,22 @@ class Sweep(Comparison):
     def report(self, output: str | Path | None = None) -> Path:
         """Write the HTML page: the comparison, then the winner in detail."""
         page = self._page(Path(output or self.path / "report.html").expanduser())
+        if self._winner and has_content(self.best_run.path / CHECKPOINT):
+            which = "first seed and fold" if self._has_folds else "first seed"
+            page.heading(f"The winner in detail: {self._winner.name}, {which}")
+            describe_run(page, self.best_run)
+        return page.write()
+
+    def _describe_settings(self, page: Page) -> None:
         if self._space:
             page.heading("Accuracy against each setting")
             page.text("Each dot is one setting that was tried, and the winner is orange. The other settings vary too.")
             page.figure("search", comparison_figures.against_settings(self._groups, self._space))
-        if self._winner and has_content(self.best_run.path / CHECKPOINT):
-            page.heading(f"The winner in detail: {self._winner.name}, first seed")
-            describe_run(page, self.best_run)
-        return page.write()
+        else:
+            super()._describe_settings(page)
 
-    def __repr__(self) -> str:
-        return f"<sweep in {self.path}>"
+
+def best_first(groups: list[Group]) -> list[Group]:
+    """By validation accuracy, and then those that cannot be ranked."""
+    places = {id(group): place for place, group in enumerate(ranking(groups))}
+    return sorted(groups, key=lambda group: places.get(id(group), len(groups)))

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import InputError
 from ..runs.state import state_of
@@ -17,6 +17,11 @@ from .spec import Search
 
 ROUND = 8
 FRESH_SEEDS = 3
+
+
+class Scored(NamedTuple):
+    point: dict[str, Any]
+    accuracy: float | None  # on validation; None if the setting diverged or failed
 
 
 def distributions(search: Search) -> dict[str, Any]:
@@ -70,35 +75,55 @@ class Searcher:
                 with suppress(KeyError, ValueError, TypeError):
                     config = state_of(folder).config
                     self.as_params(point := {key: config[key] for key in self.space})
-                    (its,) = self.planner.trials(point, [config["seed_everything"]], f"{int(match[1]):03},")
-                    if its.home.folder == folder:
+                    its = self.planner.trials(point, [config["seed_everything"]], f"{int(match[1]):03},")
+                    if any(trial.home.folder == folder for trial in its):
                         found[int(match[1])] = self.trials(int(match[1]), point)
         return found
 
     def rounds(self) -> Iterator[list[Trial]]:
-        """Train each round's trials before asking for the next. The last round confirms the winner."""
+        """Yields all trials so far, in order. Train the new ones before asking for more.
+
+        What has a folder comes first and at once, so a search that is cut short still lists all that it knows.
+        Each later round adds newly drawn settings, and the last one confirms the winner.
+        """
+        numbered = {number: trials for number, trials in self.known().items() if number < self.search.trials}
+        if numbered:
+            yield in_order(numbered)
+        scored: list[Scored] = []
+        for start in range(0, self.search.trials, ROUND):
+            numbers = range(start, min(start + ROUND, self.search.trials))
+            if any(number not in numbered for number in numbers):
+                for number, point in zip(numbers, self.draw(numbers, scored)):
+                    if number not in numbered:
+                        numbered[number] = self.trials(number, point)
+                yield in_order(numbered)
+            scored += [Scored(numbered[number][0].point, validation(numbered[number])) for number in numbers]
+        if sound := [setting for setting in scored if setting.accuracy is not None]:
+            winner = max(sound, key=lambda setting: setting.accuracy or 0).point
+            confirmations = self.planner.trials(winner, self.fresh_seeds(winner), "confirm,", confirms=True)
+            yield in_order(numbered) + confirmations
+
+    def draw(self, numbers: range, scored: list[Scored]) -> list[dict[str, Any]]:
+        """A round's settings. They depend only on its numbers and on the earlier scores."""
         import optuna
 
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        known, scored = self.known(), list[tuple[dict[str, Any], float | None]]()
-        for start in range(0, self.search.trials, ROUND):
-            sampler: Any = optuna.samplers.RandomSampler(start)
-            if self.search.sampler == "tpe":  # the constant liar keeps one round's settings apart
-                sampler = optuna.samplers.TPESampler(n_startup_trials=ROUND, seed=start, constant_liar=True)
+        if self.search.sampler == "random":
+            study = optuna.create_study(sampler=optuna.samplers.RandomSampler(numbers.start))
+        else:  # the constant liar keeps one round's settings apart
+            sampler = optuna.samplers.TPESampler(n_startup_trials=ROUND, seed=numbers.start, constant_liar=True)
             study = optuna.create_study(direction="maximize", sampler=sampler)
-            for point, score in scored:
-                study.add_trial(
-                    optuna.trial.create_trial(params=self.as_params(point), distributions=self.kinds, value=score or 0)
-                )
-            settings = []
-            for number in range(start, min(start + ROUND, self.search.trials)):
-                point = {key: self.as_value(key, value) for key, value in study.ask(self.kinds).params.items()}
-                settings.append(known.get(number) or self.trials(number, point))
-            yield [trial for trials in settings for trial in trials]
-            scored += [(trials[0].point, validation(trials)) for trials in settings]
-        if sound := [(score, point) for point, score in scored if score is not None]:
-            seeds = [(max(self.planner.spec.seeds) + 1000 + n) % 2**32 for n in range(FRESH_SEEDS)]
-            yield self.planner.trials(max(sound, key=lambda pair: pair[0])[1], seeds, "confirm,", confirms=True)
+            for point, accuracy in scored:
+                params = self.as_params(point)
+                study.add_trial(optuna.trial.create_trial(params=params, distributions=self.kinds, value=accuracy or 0))
+        drawn = [study.ask(self.kinds).params for _ in numbers]
+        return [{key: self.as_value(key, value) for key, value in params.items()} for params in drawn]
+
+    def fresh_seeds(self, point: dict[str, Any]) -> list[int]:
+        """An ensemble uses one seed for each of its members, so its fresh seeds lie that far apart."""
+        members = self.planner.settings(point)["model.members"]
+        first = max(self.planner.spec.seeds) + max(1000, members)
+        return [(first + n * members) % 2**32 for n in range(FRESH_SEEDS)]
 
     def as_value(self, key: str, drawn: Any) -> Any:
         if isinstance(spec := self.space[key], list):
@@ -106,7 +131,11 @@ class Searcher:
         return float(min(max(float(f"{drawn:.3g}"), spec["low"]), spec["high"])) if isinstance(drawn, float) else drawn
 
 
+def in_order(numbered: dict[int, list[Trial]]) -> list[Trial]:
+    return [trial for number in sorted(numbered) for trial in numbered[number]]
+
+
 def validation(trials: list[Trial]) -> float | None:
-    """The mean over a setting's seeds, or None if one of them diverged or failed."""
+    """The mean over a setting's seeds and folds, or None if one of them diverged or failed."""
     results = [state_of(trial.home.folder).result for trial in trials]
     return fmean(result["val_accuracy"] for result in results if result) if all(results) else None

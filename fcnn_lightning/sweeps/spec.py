@@ -10,7 +10,7 @@ from ..errors import InputError, check_range
 from ..settings.yaml_files import flatten
 
 MAX_TRIALS = 10_000
-KEYS = ("base", "set", "grid", "variants", "search", "seeds", "stack", "keep")
+KEYS = ("base", "set", "grid", "variants", "search", "seeds", "folds", "stack", "keep")
 RESERVED = ("seed_everything", "run_dir", "ckpt_path")
 
 
@@ -31,6 +31,7 @@ class Spec:
     seeds: list[int]
     stack: int | None  # the most trials at once; None is auto
     keep: str
+    folds: int | None  # of a cross-validation: each setting is tried on each of them, with every seed
 
 
 def check_spec(given: Mapping[str, Any]) -> Spec:
@@ -46,7 +47,11 @@ def check_spec(given: Mapping[str, Any]) -> Spec:
         if not isinstance(values, list) or not values:
             raise InputError(f"{key} is {reprlib.repr(values)}; it must be a list of at least one value")
     settings = search.trials if search else math.prod(map(len, grid.values())) * max(1, len(variants))
-    check_range("the number of trials, settings times seeds,", settings * len(seeds), 1, MAX_TRIALS)
+    if (folds := given.get("folds")) is not None and (type(folds) is not int or folds < 2):
+        raise InputError(f"folds is {reprlib.repr(folds)}; it must be a whole number of at least 2, such as 5")
+    factors = "settings times seeds times folds" if folds else "settings times seeds"
+    check_range(f"the number of trials, {factors},", settings * len(seeds) * (folds or 1), 1, MAX_TRIALS)
+    reserved = (*RESERVED, "data.folds", "data.fold") if folds else RESERVED
     if any(type(seed) is not int for seed in seeds) or len(set(seeds)) < len(seeds):
         raise InputError(f"seeds is {reprlib.repr(seeds)}; they must be different whole numbers")
     for seed in seeds:
@@ -58,7 +63,7 @@ def check_spec(given: Mapping[str, Any]) -> Spec:
         place: varied,
     }.items():
         for key in values:
-            if key in RESERVED:
+            if key in reserved:
                 raise InputError(f"{key} is chosen by the sweep, and cannot be in {name}")
             if key in varied and values is not varied:
                 raise InputError(f"{key} is in both {name} and {place}")
@@ -70,9 +75,8 @@ def check_spec(given: Mapping[str, Any]) -> Spec:
         raise InputError(f"stack is {reprlib.repr(stack)}; it must be auto, or the most trials to train at once")
     if keep not in ("all", "best"):
         raise InputError(f"keep is {reprlib.repr(keep)}; it must be all or best")
-    return Spec(
-        str(given.get("base", "a100")), fixed, grid, variants, search, seeds, None if stack == "auto" else stack, keep
-    )
+    most = None if stack == "auto" else stack
+    return Spec(str(given.get("base", "a100")), fixed, grid, variants, search, seeds, most, keep, folds)
 
 
 def check_keys(given: Mapping[str, Any], keys: tuple[str, ...], what: str) -> None:

@@ -14,20 +14,30 @@ BLOWN_UP = 3  # times the loss of guessing
 SGD_RATE = 0.01  # from here up, a rate is meant for SGD
 
 
-def before_training(settings: Settings, timetable: Timetable) -> list[str]:
-    words = []
+def if_too_few_updates(settings: Settings, timetable: Timetable) -> str | None:
+    if timetable.updates >= FEW_UPDATES or settings["trainer.max_steps"] >= 0:
+        return None
     per_epoch = math.ceil(timetable.batches / timetable.accumulated)
-    if timetable.updates < FEW_UPDATES and settings["trainer.max_steps"] < 0:
-        words.append(
-            f"This run makes only {timetable.updates:g} update(s), too few to learn much. "
-            f"Set trainer.max_epochs to {math.ceil(ENOUGH_UPDATES / per_epoch)} or more."
-        )
-    if settings["model.optimizer"] != "sgd" and settings["model.lr"] >= SGD_RATE:
-        words.append(
-            f"model.lr is {settings['model.lr']:g}, which suits SGD and is far too high for "
-            f"{settings['model.optimizer']}. Try model.lr 0.001."
-        )
-    return words
+    return (
+        f"This run makes only {timetable.updates:g} update(s), too few to learn much. "
+        f"Set trainer.max_epochs to {math.ceil(ENOUGH_UPDATES / per_epoch)} or more."
+    )
+
+
+def if_lr_suits_sgd(settings: Settings, timetable: Timetable) -> str | None:
+    if settings["model.optimizer"] == "sgd" or settings["model.lr"] < SGD_RATE:
+        return None
+    return (
+        f"model.lr is {settings['model.lr']:g}, which suits SGD and is far too high for "
+        f"{settings['model.optimizer']}. Try model.lr 0.001."
+    )
+
+
+CHECKS_OF_SETTINGS = (if_too_few_updates, if_lr_suits_sgd)  # a sweep lets each speak once
+
+
+def before_training(settings: Settings, timetable: Timetable) -> list[str]:
+    return [text for check in CHECKS_OF_SETTINGS if (text := check(settings, timetable))]
 
 
 def after_training(points: Sequence[Point], images: ImageSet) -> str | None:

@@ -9,10 +9,12 @@ from fcnn_lightning import InputError, compare_runs, train
 
 from ..commands import call
 from ..recipes import ROOT, SMALL
+from ..sweeps.test_studies import usual, zeroed
 
 SHORT = SMALL | {"trainer.max_epochs": 1}
 
 
+@pytest.mark.slow
 def test_runs_are_grouped_by_all_but_the_seed():
     seeds = [train("cpu", SHORT | {"seed_everything": seed}) for seed in range(3)]
     other = train("cpu", SHORT | {"model.activation": "tanh"}, run_dir="runs/<b>tanh")
@@ -40,7 +42,9 @@ def test_runs_are_grouped_by_all_but_the_seed():
 
 def test_old_runs_compare_and_other_data_gets_a_warning():
     comparison = compare_runs(ROOT / "tests/stored/format-1")
-    assert len(comparison.rows) == 5 and "validated on different images" in comparison._repr_html_()
+    finished = len(list((ROOT / "tests/stored/format-1").rglob("result.json")))
+    assert sum(row["seeds"] for row in comparison.rows) + str(comparison).count("it repeats") == finished
+    assert "validated on different images" in comparison._repr_html_()
 
 
 @pytest.mark.parametrize(("path", "message"), [(".", "holds no run folder"), ("nowhere", "does not exist")])
@@ -55,3 +59,20 @@ def test_extended_runs_of_several_seeds_are_one_row_and_a_damaged_run_is_left_ou
     assert [row["seeds"] for row in compare_runs(longer).rows] == [2]
     (longer[0].path / "last.ckpt").write_bytes(b"cut")
     assert "is left out: the checkpoint" in compare_runs("runs").summary()
+
+
+def test_nets_that_differ_only_in_their_initial_weights_are_compared():
+    named = [train("cpu", SHORT, net=net, run_dir=f"named/{net.__name__}") for net in (usual, zeroed)]
+    instances = [train("cpu", SHORT, net=net(), run_dir=f"instances/{net.__name__}") for net in (usual, zeroed)]
+    for runs in (named, instances):
+        shutil.copytree(runs[0].path, runs[0].path.with_name("z"))
+        comparison = compare_runs(runs[0].path.parent)
+        assert [row["val_accuracy"] for row in comparison.rows] == [run.result["val_accuracy"] for run in runs]
+        assert "z is left out: it repeats" in str(comparison)
+
+
+def test_runs_on_the_folds_of_one_split_are_one_row():
+    runs = [train("cpu", SHORT | {"data.folds": 2, "data.fold": fold}) for fold in range(2)]
+    (row,) = compare_runs(runs).rows
+    assert (row["folds"], row["seeds"], row["val_accuracy_ci95"]) == (2, 1, None)
+    assert "differ in data.folds" in str(compare_runs([*runs, train("cpu", SHORT)]))

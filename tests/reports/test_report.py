@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import pytest
 from PIL import Image
 
 from fcnn_lightning import train
@@ -10,6 +11,7 @@ from ..data.writers import as_text, put, table
 from ..recipes import SMALL
 
 
+@pytest.mark.slow
 def test_the_page_is_self_contained_and_users_names_stay_text(sample):
     names = ["<script>alert(1)</script>", r"$\nonsense$", "服"]
     rows = table(sample.train.images[:300].numpy(), [names[label % 3] for label in sample.train.labels[:300]])
@@ -19,7 +21,7 @@ def test_the_page_is_self_contained_and_users_names_stay_text(sample):
     assert (status, "Warning" in err) == (0, False)
     assert "&lt;script&gt;alert(1)" in page
     assert not re.search("<(script|b|i)>", page + run._repr_html_())
-    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 5
+    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 6
     assert f"{run.result['test_accuracy']:.2%}" in page
-    assert [Image.open(path).format for path in run.path.glob("report-*.png")] == ["PNG"] * 5
+    assert [Image.open(path).format for path in run.path.glob("report-*.png")] == ["PNG"] * 6
     assert run.plot()._repr_png_().startswith(b"\x89PNG")

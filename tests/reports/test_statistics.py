@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from fcnn_lightning.reports.statistics import Finished, Group, margin, p_value, verdict
+from fcnn_lightning.reports.statistics import Finished, Group, folds_p_value, margin, p_value
+from fcnn_lightning.reports.verdict import verdict
 
 SCORES = st.lists(st.integers(0, 5000).map(lambda n: n / 5000), min_size=2, max_size=8, unique=True)
 
@@ -45,3 +46,17 @@ def test_the_verdict_goes_by_validation_alone(ones, others, words):
 def test_a_setting_that_diverged_once_cannot_win():
     assert "a=2" in verdict([group(1, [0.99], diverged=1), group(2, [0.5])])
     assert margin([0.5]) is None
+
+
+def test_the_test_on_folds_is_the_paired_t_test_with_a_wider_variance():
+    differences = [0.01, 0.02, -0.005, 0.015, 0.012]
+    # With five folds, the variance of the mean is 1/5 + 1/4 of the differences', in place of 1/5.
+    t = stats.ttest_1samp(differences, 0).statistic * (0.2 / 0.45) ** 0.5
+    assert folds_p_value(differences, 5) == pytest.approx(2 * stats.t.sf(t, 4))
+
+
+def test_each_setting_that_is_not_ranked_gets_its_own_reason():
+    text = verdict([group(1, [None]), group(2, [0.9], diverged=1)])
+    assert text.startswith("There is no winner.")
+    assert "data.val_size sets no images aside, and the test set must not pick a winner): a=1." in text
+    assert "as training diverged: a=2." in text

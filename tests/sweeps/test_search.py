@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from fcnn_lightning import InputError, Run, run_sweep
+from fcnn_lightning.runs import state
 from fcnn_lightning.settings.yaml_files import PRESETS, read_yaml
 
 from ..recipes import snapshot
@@ -23,9 +24,12 @@ def search(count, folder="out", **more):
     return run_sweep({"base": "cpu", "set": FIXED, "search": {"trials": count, "space": SPACE}} | more, folder)
 
 
+@pytest.mark.slow
 def test_a_search_stacks_resumes_and_goes_on_from_what_is_known(monkeypatch):
     whole = search(7, "whole")
     assert len(whole.rows) == 7 and all(1e-3 <= row["model.lr"] <= 0.1 for row in whole.rows)
+    scores = [row["val_accuracy"] for row in whole.rows]
+    assert scores == sorted(scores, reverse=True) and str(whole) == whole.summary()
     assert max(row["stacked"] for row in whole.rows) > 1
     assert "flattered" in whole.verdict and "On 3 fresh seeds" in whole.verdict
     fresh = [Run.open(path).config for path in Path("whole").glob("confirm,*")]
@@ -47,6 +51,7 @@ def test_a_search_stacks_resumes_and_goes_on_from_what_is_known(monkeypatch):
     assert table(search(7, "whole")) == table(whole)
 
 
+@pytest.mark.slow
 def test_keep_best_drops_the_others_weights_and_nothing_else(capsys):
     spec = SPEC | {"keep": "best"}
     sweep = run_sweep(spec, "out")
@@ -79,3 +84,31 @@ def test_a_search_that_draws_a_setting_twice_finishes_and_an_unsteady_winner_is_
     result = next(Path("out").glob("confirm,*/result.json"))
     result.write_text(json.dumps(json.loads(result.read_text()) | {"val_accuracy": 0.01}))
     assert "only 1.00% on validation: it is unsteady" in run_sweep(spec, "out").verdict
+
+
+@pytest.mark.slow
+def test_keep_best_reads_each_trial_a_fixed_number_of_times(monkeypatch):
+    reads, read_rows = [], state.read_rows
+    monkeypatch.setattr(state, "read_rows", lambda path: reads.append(path.parent.name) or read_rows(path))
+    monkeypatch.setattr("fcnn_lightning.sweeps.search.ROUND", 2)
+    spec = {"base": "cpu", "set": FIXED | {"data.batch_size": 500}, "keep": "best"}
+    spec["search"] = {"trials": 24, "sampler": "random", "space": {"model.lr": SPACE["model.lr"]}}
+    sweep = run_sweep(spec, "out")
+    assert len(reads) < 12 * 27  # reading all after each of the 12 rounds would add 6 a trial
+    kept = {path.parent for path in Path("out").glob("0*/last.ckpt")}
+    assert kept == {sweep.best_run.path}
+    reads.clear()
+    run_sweep(spec, "out")
+    assert max(map(reads.count, reads)) <= 6
+
+
+@pytest.mark.parametrize("keep", ["all", "best"])
+@pytest.mark.slow
+def test_a_search_without_time_still_lists_all_that_is_finished(keep):
+    whole = search(6, keep=keep)
+    written = Path("out/summary.csv").read_text()
+    spec = {"base": "cpu", "set": FIXED, "search": {"trials": 6, "space": SPACE}, "keep": keep}
+    assert run_sweep(spec, "out", max_seconds=0).verdict == whole.verdict
+    assert Path("out/summary.csv").read_text() == written
+    shutil.rmtree(next(Path("out").glob("000,*")))
+    assert sum(row["seeds"] for row in run_sweep(spec, "out", max_seconds=0).rows) == 5

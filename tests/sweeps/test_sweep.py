@@ -26,6 +26,7 @@ def trials():
     return sorted(path for path in Path("out").iterdir() if path.is_dir())
 
 
+@pytest.mark.slow
 def test_trials_are_ordinary_runs_and_the_data_is_read_once(monkeypatch):
     reads, load = [], sources.load_source
     monkeypatch.setattr(sources, "_last", {})
@@ -44,6 +45,7 @@ def test_trials_are_ordinary_runs_and_the_data_is_read_once(monkeypatch):
     assert "seed noise" in Path(call("report", "out")[1].strip()).read_text()
 
 
+@pytest.mark.slow
 def test_again_it_runs_only_what_is_missing():
     run_sweep(SPEC | {"seeds": [0]}, "out")
     kept, broken = trials()
@@ -56,6 +58,7 @@ def test_again_it_runs_only_what_is_missing():
     assert [row["seeds"] for row in sweep.rows] == [2, 2, 2]
 
 
+@pytest.mark.slow
 def test_a_diverged_trial_is_marked_and_a_budget_stops_cleanly():
     spec = SPEC | {"grid": {"model.weight_decay": [1000, 0]}, "seeds": [0]}
     assert (
@@ -91,6 +94,11 @@ def test_a_diverged_trial_is_marked_and_a_budget_stops_cleanly():
         ({"variants": {"a": {"model.num_layers": 3}}}, "both the variant a and grid"),
         ({"variants": {"a": None, "b": {"model.lr": 0.05}}}, "twice"),
         ({"variants": {"a": {"base": "nothing"}}}, "neither a file nor a preset"),
+        ({"folds": 1}, "folds is 1"),
+        ({"folds": 2.5}, "whole number"),
+        ({"folds": 10**9}, "number of trials"),
+        ({"folds": 2, "grid": {"data.fold": [0, 1]}}, "chosen by the sweep"),
+        ({"folds": 2, "grid": {"data.val_size": [100]}}, "does not go with data.folds"),
         ({"stack": 0}, "stack is 0"),
         ({"keep": "none"}, "all or best"),
         ({"search": {"trials": 2, "space": {"model.dropout": [0]}}}, "in place of grid"),
@@ -105,6 +113,7 @@ def test_the_whole_grid_is_checked_before_anything_is_written(change, message):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_ranks_share_out_the_trials():
     Path("mine.yaml").write_text(yaml.safe_dump(SPEC | {"seeds": [0, 1, 2]}))
     done = torchrun("-m", "fcnn_lightning.sweep", "--config=mine.yaml", "--sweep_dir=out")
@@ -126,6 +135,7 @@ def test_a_trial_that_another_rank_has_just_finished_is_not_announced_again(monk
     assert ": validation" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_shipped_sweep_gives_a_verdict_on_depth():
     shipped = read_yaml(PRESETS / "sweeps" / "depth.yaml")
     sweep = run_sweep(shipped | {"set": {"data.source": "sample", "model.hidden_size": 16}}, "out")
@@ -154,6 +164,7 @@ def test_a_trial_that_runs_out_of_memory_is_named_and_tried_again(capsys):
     assert "out of memory" in Path("out/summary.md").read_text()
 
 
+@pytest.mark.slow
 def test_variants_may_be_presets_and_users_names_stay_text():
     name = "=$a$ _b_ ~c~ <i>"
     variants = {name: {"model.hidden_sizes": [16, 8]}, "usual": {"base": "baseline", "data.num_workers": 0}}
@@ -164,6 +175,7 @@ def test_variants_may_be_presets_and_users_names_stay_text():
     assert f"'{name}," in Path("out/summary.csv").read_text() and "<i>" not in sweep.report().read_text()
 
 
+@pytest.mark.slow
 def test_ten_thousand_trials_are_planned_without_the_parser_or_a_trainer_for_each(monkeypatch):
     calls = []
     monkeypatch.setattr("fcnn_lightning.sweeps.plan.make_trainer", lambda *given: calls.append("trainer"))
@@ -174,12 +186,13 @@ def test_ten_thousand_trials_are_planned_without_the_parser_or_a_trainer_for_eac
     assert calls == ["trainer"] and parse_once.cache_info().misses <= misses + 1
 
 
-def test_more_ranks_than_cards_share_them(monkeypatch):
+def test_more_ranks_than_gpus_share_them(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert Planner(check_spec({}), Path(), Path("out"), card=3).settings({})["trainer.devices"] == [1]
+    assert Planner(check_spec({}), Path(), Path("out"), gpu=3).settings({})["trainer.devices"] == [1]
 
 
+@pytest.mark.slow
 def test_the_course_assignment_answers_its_four_questions():
     shipped = read_yaml(PRESETS / "sweeps" / "course.yaml")
     small = {"data.source": "sample", "data.val_size": 2800, "trainer.max_epochs": 1}

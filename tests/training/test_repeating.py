@@ -68,7 +68,7 @@ def test_a_run_works_after_torchs_newer_tf32_switch_was_used(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
     monkeypatch.setattr("fcnn_lightning.training.meter.UTILIZATION_SECONDS", 0)
     run = train("t4", SMALL)
-    assert run.result["execution"] == "graph" and "of the card's" in run.summary()
+    assert run.result["execution"] == "graph" and "of the GPU's" in run.summary()
     assert any("system/gpu_utilization" in row for row in run.metrics)
 
 

@@ -1,0 +1,61 @@
+"""Finding the numeric setting that a comparison varies, so that accuracy can be drawn against it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from .statistics import Group, shown_value
+
+MAX_LINES = 8
+TRAIN_SIZE = "data.train_size"
+
+
+@dataclass(frozen=True)
+class Trend:
+    key: str
+    lines: dict[str, list[tuple[float, Group]]]  # by the other settings, in words: each value in order, and its runs
+    left_out: list[str]  # values of the setting that are not numbers, such as null
+
+    @property
+    def values(self) -> list[float]:
+        return sorted({value for line in self.lines.values() for value, _ in line})
+
+    @property
+    def label(self) -> str:
+        name = "training images" if self.key == TRAIN_SIZE and self.values[0] > 1 else self.key
+        return f"{name} (not shown: {', '.join(self.left_out)})" if self.left_out else name
+
+    @property
+    def caption(self) -> str:
+        text = "Bars show the table's interval or spread."
+        if len(self.lines) > 1:
+            return text
+        return (
+            f"{text} Training accuracy is the mean over the batches of the model's last epoch, as they were trained "
+            "on. A wide gap between the two lines means overfitting."
+        )
+
+
+def trend_of(groups: Sequence[Group]) -> Trend | None:
+    """Of several numeric settings, the one with the most values is the axis, and the others make the lines."""
+    scored = [group for group in groups if group.values("val_accuracy")]
+    keys = [key for key in scored[0].point if key not in ("run", "data.fold")] if scored else []
+    varied = [key for key in keys if len({repr(group.point[key]) for group in scored}) > 1]
+    trends = [trend for key in varied if (trend := along(key, varied, scored))]
+    return max(trends, key=lambda trend: len(trend.values), default=None)
+
+
+def along(key: str, varied: list[str], groups: Sequence[Group]) -> Trend | None:
+    lines: dict[str, list[tuple[float, Group]]] = {}
+    left_out = set()
+    for group in groups:
+        value = group.train_images if key == TRAIN_SIZE and group.train_images else group.point[key]
+        if type(value) in (int, float):
+            others = [f"{name.rpartition('.')[2]}={shown_value(group.point[name])}" for name in varied if name != key]
+            lines.setdefault(", ".join(others).removeprefix("variant="), []).append((value, group))
+        else:
+            left_out.add(shown_value(value))
+    if not 0 < len(lines) <= MAX_LINES or all(len(line) < 2 for line in lines.values()):
+        return None
+    trend = Trend(key, {name: sorted(line, key=lambda pair: pair[0]) for name, line in lines.items()}, sorted(left_out))
+    mixes_shares_and_counts = key == TRAIN_SIZE and trend.values[0] <= 1 < trend.values[-1]
+    return None if mixes_shares_and_counts else trend

@@ -41,6 +41,7 @@ class Rows:
     split: str | None = None  # "train", "test" or "val", where the source says so
     names: Sequence[str] = ()  # of the labels 0, 1, ..., where the source has them
     shading: dict[str, Any] = field(default_factory=dict)  # how its pictures were made grey
+    doubts: tuple[str, ...] = ()  # what reading it has lost, such as colour
 
     def __post_init__(self) -> None:
         if not self.images.size:
@@ -71,6 +72,7 @@ class ImageSet:
     class_labels: tuple[int, ...]  # each class's number in the source, such as 1 to 26
     shading: dict[str, Any] = field(default_factory=dict)
     transposed: bool = False  # its rows are an upright picture's columns
+    doubts: tuple[str, ...] = ()  # signs that it is not a set of grey pictures with classes
     whole: "ImageSet | None" = field(default=None, repr=False)  # the set of which this one keeps some classes
     fitted: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)  # the last preprocessing fitted to it
 
@@ -148,5 +150,6 @@ def class_positions(labels: np.ndarray, names: Sequence[str], numbers: Sequence[
     positions = find_labels(labels, names, numbers)
     if (positions < 0).any():
         stranger = min(labels[positions < 0].tolist())
-        raise InputError(f"{origin}: the label {stranger!r} is none of the training classes ({', '.join(names)})")
+        listed = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
+        raise InputError(f"{origin}: the label {stranger!r} is none of the training classes ({listed})")
     return torch.from_numpy(positions)

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image, ImageOps
-from torch.utils.data import Dataset
 
 from ..console import notice, option
 from ..data.framing import LOOKED_AT
+from ..data.reading.arrays import as_array
+from ..data.reading.datasets import is_dataset, read_dataset
 from ..data.reading.detect import read_path
 from ..data.reading.files import TAR, File, list_files, members
-from ..data.reading.folders import is_narrow
-from ..data.reading.memory import as_array, read_dataset, read_images
+from ..data.reading.label_table import is_narrow
+from ..data.reading.memory import read_images
 from ..data.reading.names import form_of, names_under, split_in
 from ..data.reading.pictures import decode_all, open_file
 from ..data.reading.shading import Shading
@@ -48,9 +49,9 @@ def predictions(
     check_range("top_k", top_k, 1, len(trained.class_names))
     if invert not in INVERT:
         raise InputError(f"invert is {invert!r}; it must be auto, yes or no")
+    if is_dataset(inputs):
+        inputs = read_dataset(inputs, labelled=False)[0]
     is_one = isinstance(inputs, str | PathLike | Image.Image) or hasattr(inputs, "shape")
-    if isinstance(inputs, Dataset):
-        inputs = read_dataset(inputs)[0]
     listed = [inputs] if is_one else list(inputs)
     if listed and all(hasattr(item, "shape") for item in listed) and not is_one:
         listed = [listed] if len({tuple(item.shape) for item in listed}) == 1 else listed  # one set, with one scale

@@ -1,7 +1,6 @@
 """The labelled images that a run is scored on."""
 
 import io
-import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
@@ -22,6 +21,7 @@ from ..data.sources import IN_MEMORY, NAMED_SOURCES, load_source, remembered_sou
 from ..errors import InputError
 from ..storage import write_atomically
 from .folder import TEST_SET
+from .state import read_test_set
 from .trained import Trained
 
 
@@ -35,17 +35,12 @@ def keep_test_set(folder: Path, images: ImageSet) -> None:
 def own_data(trained: Trained, folder: Path, config: Mapping[str, Any], download: bool) -> tuple[str, Split, Any]:
     """The name and the test split of the run's data, and a function that gives the training images' digests."""
     if (source := str(config.get("data.source"))) == IN_MEMORY:
-        try:
-            kept = dict(np.load(folder / TEST_SET))
-            if str(kept["of"]) == trained.fingerprint:
-                return (
-                    "the data in memory",
-                    Split(*map(torch.from_numpy, (kept["x"], kept["y"]))),
-                    lambda: kept["trained_on"],
-                )
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-            pass
-        raise InputError(f"{folder / TEST_SET} is missing or damaged, and the same train() call writes it again")
+        if not (kept := read_test_set(folder, trained.fingerprint)):
+            raise InputError(
+                f"{folder / TEST_SET} is missing, damaged or of other data, and the same train() call writes it again"
+            )
+        test = Split(torch.from_numpy(kept["x"]), torch.from_numpy(kept["y"]))
+        return "the data in memory", test, lambda: kept["trained_on"]
     # The folder may be a stranger's: its mirrors are not used, and its cache folder only if that is there.
     with hushed():
         whole = remembered_source(source, cache_of(config), download, None, fallback=False)

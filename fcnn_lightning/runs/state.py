@@ -6,11 +6,12 @@ Drive uploads files late and one by one, so after a disconnect any of them can b
 import csv
 import io
 import struct
-import zipfile
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+
+import numpy as np
 
 from ..data.sources import IN_MEMORY
 from ..errors import InputError
@@ -96,14 +97,23 @@ def state_of(folder: Path) -> State:
         fault(METRICS, f"is cut off or older than {CHECKPOINT}")
     if not has_whole_events(folder, finished=bool(result)):
         fault(EVENTS, f"is cut off or older than {CHECKPOINT}")
-    if config.get("data.source") == IN_MEMORY and not zipfile.is_zipfile(folder / TEST_SET):
-        fault(TEST_SET, "is cut off")
+    if config.get("data.source") == IN_MEMORY and not read_test_set(folder, checkpoint[DATA_KEY]["fingerprint"]):
+        fault(TEST_SET, f"is damaged, or holds other images than {CHECKPOINT} was made with")
     kind = "finished" if result else "diverged" if (folder / DIVERGED).exists() else "unfinished"
     return State(kind, manifest, checkpoint, result, config, rows or [], faults)
 
 
 def has_content(path: Path) -> bool:
     return path.is_file() and path.stat().st_size > 0
+
+
+def read_test_set(folder: Path, fingerprint: str) -> dict[str, np.ndarray] | None:
+    """The arrays that a run on data from memory keeps, if they are whole and from the data with this fingerprint."""
+    # A damaged file can fail in any way.
+    with suppress(Exception), (folder / TEST_SET).open("rb") as file, np.load(file) as kept:
+        if str(kept["of"]) == fingerprint:
+            return {name: kept[name] for name in ("x", "y", "trained_on")}
+    return None
 
 
 def steady(identity: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ..data.images import ImageSet
+from ..data.reading.doubts import OTHER_DATA
 from ..runs.folder import Point
 from ..settings.parsing import Settings
 from .timetable import Timetable
@@ -41,17 +42,22 @@ def before_training(settings: Settings, timetable: Timetable) -> list[str]:
 
 
 def after_training(points: Sequence[Point], images: ImageSet) -> str | None:
-    return if_guessing(points[-1]["test/acc"], images) or if_unsteady(points, len(images.class_names))
+    return if_guessing(points[-1]["test/acc"], images) or if_unsteady(points, images)
 
 
-def if_unsteady(points: Sequence[Point], classes: int) -> str | None:
+def doubts_about(images: ImageSet) -> str:
+    """No learning rate helps with data that is not what it was taken for, so this advice comes first."""
+    return f"Look at the data first. {' '.join(images.doubts)} {OTHER_DATA} " if images.doubts else ""
+
+
+def if_unsteady(points: Sequence[Point], images: ImageSet) -> str | None:
     """A rate that is a little too high wrecks the first layer without ever making the loss infinite."""
     losses = [(point["train/loss"], point["step"]) for point in points if "train/loss" in point]
-    if not losses or (peak := max(losses))[0] <= max(BLOWN_UP * math.log(classes), losses[0][0]):
+    if not losses or (peak := max(losses))[0] <= max(BLOWN_UP * math.log(len(images.class_names)), losses[0][0]):
         return None
     return (
         f"WARNING: the training loss shot up to {peak[0]:.3g} near update {peak[1]:,.0f}, which costs accuracy. "
-        "Halve model.lr. A smaller batch or a larger net needs a lower rate."
+        f"{doubts_about(images)}Halve model.lr. A smaller batch or a larger net needs a lower rate."
     )
 
 
@@ -61,7 +67,11 @@ def if_guessing(accuracy: float, images: ImageSet) -> str | None:
     share = int(counts.max()) / len(images.test)
     if accuracy > share + min(0.03, 2 * math.sqrt(share * (1 - share) / len(images.test))):
         return None
+    data_advice = doubts_about(images) or (
+        "Check that the data is grey pictures that fill 0-255 or 0-1, not a table, and that each has its own class "
+        "as its label. "
+    )
     return (
         f"WARNING: this is no better than always naming the commonest class, which scores {share:.1%}. "
-        "Check the labels and model.lr, or train for longer."
+        f"{data_advice}Then check model.lr, or train for longer."
     )

@@ -112,6 +112,23 @@ def test_the_same_command_repairs_a_sweep(name, condition, made, monkeypatch):
     assert not state_of(trial).faults and all(path.stat().st_size for path in folder.glob("s*.*"))
 
 
+@pytest.mark.parametrize("condition", [*CONDITIONS, "cut", "garbled"])
+def test_the_same_call_repairs_the_test_images_of_data_from_memory(condition, sample, capsys):
+    images, labels = sample.train.images[:200], sample.train.labels[:200]
+    older = train("cpu", SETTINGS, data=(images[:100], labels[:100]), run_dir="older").path
+    run = train("cpu", SETTINGS, data=(images, labels), run_dir="run")
+    kept = run.path / "test.npz"
+    if condition == "garbled":
+        kept.write_bytes(kept.read_bytes()[:5000] + b"\x01" * 100 + kept.read_bytes()[5100:])
+    else:
+        damage(run.path, "test.npz", condition, older)
+    with pytest.raises(InputError, match="writes it again"):
+        run.evaluate()
+    assert train("cpu", SETTINGS, data=(images, labels), run_dir="run").result == run.result
+    assert "test.npz is" in capsys.readouterr().err and not state_of(run.path).faults
+    assert run.evaluate().accuracy == pytest.approx(run.result["test_accuracy"])
+
+
 def test_a_folder_that_lost_its_manifest_still_refuses_another_run(made):
     (folder := shutil.copytree(made / "run", Path("run"))).joinpath("run.json").unlink()
     with pytest.raises(InputError, match="holds another run"):

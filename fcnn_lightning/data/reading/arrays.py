@@ -1,15 +1,17 @@
 """Arrays as images and labels, from IDX and .npy files or from memory."""
 
 import math
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
+import torch
 from numpy.lib import format as npy
 from PIL import Image
 
 from ...errors import InputError
 from ..images import Rows
 from . import idx
+from .doubts import OTHER_DATA
 from .files import File, check_pixel_count
 from .names import form_of
 from .pictures import Undecoded
@@ -68,18 +70,25 @@ def as_rows(where: str, array: np.ndarray, labels: np.ndarray | None, split: str
     )
     if array.ndim < 2 or array.shape[3:] not in ((), (3,), (4,)) or array.dtype.kind not in "buif" or not array.size:
         expected = "(n, height, width), (n, pixels), or with 1, 3 or 4 channels"
-        raise InputError(f"{where} is {array.dtype} of shape {array.shape}; expected images as {expected}")
+        raise InputError(
+            f"{where} is {array.dtype} of shape {array.shape}; expected images as {expected}. {OTHER_DATA}"
+        )
     check_pixel_count(where, array.size)
     shape = array.shape[1:] if array.ndim > 2 else (square_side(array.shape[1], where),) * 2
+    doubts: tuple[str, ...] = ()
     if array.dtype != np.uint8 or array.max() <= 1:
         pixels = Pixels(lambda row: f"{where}[{row}]")
         for start in range(0, len(array), 1000):
             pixels.add(array[start : start + 1000].reshape(-1, math.prod(shape)))
-        array = pixels.collected()
+        array, doubts = pixels.collected(), pixels.doubts()
     array = np.require(array.reshape(-1, *shape), requirements=["C", "W"])
     if array.ndim == 3:
-        return Rows(where, array, labels, split)
-    return Undecoded(where, len(array), lambda row: (Image.fromarray(array[row]), f"{where}[{row}]"), labels, split)
+        return Rows(where, array, labels, split, doubts=doubts)
+
+    def picture(row: int) -> tuple[Image.Image, str]:
+        return Image.fromarray(array[row]), f"{where}[{row}]"
+
+    return Undecoded(where, len(array), picture, labels, split, doubts=doubts)
 
 
 def as_labels(array: np.ndarray, where: str) -> np.ndarray | None:
@@ -88,7 +97,18 @@ def as_labels(array: np.ndarray, where: str) -> np.ndarray | None:
     elif array.ndim == 2 and array.dtype.kind in "buif" and ((array != 0).sum(1) == 1).all():
         array = array.argmax(1)  # one-hot
     if array.ndim != 1:
-        raise InputError(f"{where} has the shape {array.shape}; expected one label an image")
+        raise InputError(f"{where} has the shape {array.shape}; expected one class for each image. {OTHER_DATA}")
     if array.dtype.kind in "iu":
         return array.astype(np.int64)
     return parse_labels(array.astype(str).tolist(), lambda row: f"{where}[{row}]")
+
+
+def as_array(value: Any, name: str) -> np.ndarray:
+    if isinstance(value, torch.Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
+        value = [as_array(item, name) for item in value]
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"the items of {name} differ in shape; expected one size, or PIL images") from error

@@ -21,6 +21,7 @@ from ..images import (
     warn_of_copies,
 )
 from .catalog import is_fashion_mnist
+from .doubts import OTHER_DATA, if_faint, if_not_pictures, if_quantities
 from .files import natural_order
 from .names import EMNIST
 
@@ -37,7 +38,8 @@ def join(parts: Sequence[Rows]) -> Rows:
     if len(parts) == 1:
         return parts[0]
     images, labels = (np.concatenate([getattr(part, key) for part in parts]) for key in ("images", "labels"))
-    return replace(parts[0], origin=", ".join(part.origin for part in parts), images=images, labels=labels)
+    origin, doubts = ", ".join(part.origin for part in parts), tuple(doubt for part in parts for doubt in part.doubts)
+    return replace(parts[0], origin=origin, images=images, labels=labels, doubts=doubts)
 
 
 def check_same_size(rows: Rows, shape: Sequence[int], owner: str) -> None:
@@ -51,13 +53,25 @@ def find_classes(rows: Rows) -> tuple[tuple[str, ...], tuple[int, ...]]:
     assert rows.labels is not None
     values = np.unique(rows.labels).tolist()
     if not 2 <= len(values) <= MAX_CLASSES:
-        needed = f"training needs 2 to {MAX_CLASSES:,}. {WHERE_LABELS_GO}"
+        needed = f"training needs 2 to {MAX_CLASSES:,}. {WHERE_LABELS_GO if len(values) < 2 else OTHER_DATA}"
         raise InputError(f"{rows.origin} has {len(values):,} distinct label(s); {needed}")
     if rows.labels.dtype.kind == "i":
         return tuple(rows.names[v] if 0 <= v < len(rows.names) else str(v) for v in values), tuple(values)
     is_fashion = set(map(plain_name, values)) == set(map(plain_name, FASHION_CLASSES))
     names = FASHION_CLASSES if is_fashion else tuple(sorted(values, key=natural_order))
     return names, tuple(range(len(names)))
+
+
+def voice_doubts(train: Rows, test_parts: Sequence[Rows]) -> tuple[str, ...]:
+    """Say what suggests that this is not a set of grey pictures with classes."""
+    assert train.labels is not None
+    found = [*train.doubts, if_faint(train.images, "training"), if_not_pictures(train.images)]
+    found += [if_faint(part.images, "test") for part in test_parts[:1]]
+    found += [] if train.names else [if_quantities(train.labels)]
+    doubts = tuple(doubt for doubt in dict.fromkeys(found) if doubt)
+    if doubts:
+        notice("\n".join([*(f"WARNING: {doubt}" for doubt in doubts), OTHER_DATA]))
+    return doubts
 
 
 def assemble(name: str, parts: Sequence[Rows], class_names: Sequence[str] = ()) -> ImageSet:
@@ -72,6 +86,7 @@ def assemble(name: str, parts: Sequence[Rows], class_names: Sequence[str] = ()) 
         notice(f"Leaving {part.origin} aside: validation rows are drawn from the training rows.")
     train = join(train_parts)
     names, numbers = find_classes(train)
+    doubts = () if class_names else voice_doubts(train, test_parts)  # a named set is known to be sound
 
     def as_split(rows: Rows) -> Split:
         assert rows.labels is not None
@@ -93,4 +108,4 @@ def assemble(name: str, parts: Sequence[Rows], class_names: Sequence[str] = ()) 
             "EMNIST is stored transposed, and is trained as it is. evaluate and predict turn upright pictures to "
             "match; transpose them yourself for run.model, for an export, and in arrays."
         )
-    return ImageSet(name, origin, *splits, tuple(class_names) or names, numbers, train.shading, transposed)
+    return ImageSet(name, origin, *splits, tuple(class_names) or names, numbers, train.shading, transposed, doubts)

@@ -1,14 +1,13 @@
 """Working out, from the first lines of a CSV file, its delimiter and what its columns mean."""
 
-import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from statistics import median_high
 
 from ...errors import InputError
+from .csv_lines import HEAD_LINES, Line, find_head
 from .values import as_number, is_square, square_side
 
 LABEL = re.compile(r"labels?|class(es)?|target|category|y")
@@ -26,49 +25,27 @@ class Layout:
     label_is_guessed: bool = False  # it may be the last column instead
 
 
-def split_cells(line: str, delimiter: str) -> list[str]:
-    """A line's cells, without the empty ones that spreadsheets add at the end."""
-    cells = [
-        cell.strip() for cell in next(csv.reader([line.strip("\r\n")], delimiter=delimiter, skipinitialspace=True))
-    ]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
-
-
-def find_delimiter(lines: Sequence[tuple[int, str]]) -> str:
-    counts = {mark: sum(line.count(mark) for _, line in lines) for mark in ";\t|,"}
-    # Commas come last: beside semicolons they are decimal commas.
-    return next(mark for mark, count in counts.items() if 2 * count >= max(counts.values()))
-
-
-def find_layout(lines: Sequence[tuple[int, str]], file: object) -> Layout:
-    """`lines` are the first non-blank ones, with their numbers."""
+def find_layout(lines: Sequence[Line], file: object) -> Layout:
+    lines = lines[:HEAD_LINES]
     if packed := next((number for number, line in lines if re.search(r"( +\d[\d.]*){16}", line[:2000])), None):
         advice = "Give each pixel a column of its own, and keep only the label's column besides."
         raise InputError(f"{file}, line {packed}: the pixels are separated by spaces, in one cell. {advice}")
-    delimiter = find_delimiter(lines)
-    rows = [split_cells(line, delimiter) for _, line in lines]
-    usual = median_high(len(row) for row in rows[len(rows) // 2 :])
-    titles = next(n for n, row in enumerate(rows) if 2 * len(row) > usual or len(row) == usual or is_numbers(row))
-    first, body = rows[titles], rows[titles + 1 :]
-    where = f"{file}, line {lines[titles][0]}"
+    head = find_head(lines)
+    first, *body = head.rows
+    where = f"{file}, line {lines[head.titles][0]}"
 
     if 2 * sum(as_number(cell) is None for cell in first) > len(first) or any(map(LABEL.fullmatch, lower(first))):
         label, pixels = named_columns(lower(first), body, where)
-        return Layout(delimiter, titles + 1, len(first), label, pixels, label is not None and first[label].isdecimal())
+        is_guessed = label is not None and first[label].isdecimal()
+        return Layout(head.delimiter, head.titles + 1, len(first), label, pixels, is_guessed)
     numbered = [cell for cell in first if cell]
     is_header = len(numbered) > 8 and numbered == [str(n) for n in range(len(numbered))]  # pandas' 0,1,2,...
-    label, pixels = unnamed_columns(range(usual), body if is_header else rows[titles:], where)
-    return Layout(delimiter, titles + is_header, usual, label, pixels, label is not None)
+    label, pixels = unnamed_columns(range(head.width), body if is_header else head.rows, where)
+    return Layout(head.delimiter, head.titles + is_header, head.width, label, pixels, label is not None)
 
 
 def lower(cells: list[str]) -> list[str]:
     return [cell.casefold() for cell in cells]
-
-
-def is_numbers(cells: list[str]) -> bool:
-    return len(cells) > 2 and all(as_number(cell) is not None for cell in cells)
 
 
 def named_columns(names: list[str], rows: list[list[str]], where: str) -> tuple[int | None, list[int]]:

@@ -1,8 +1,5 @@
 """CSV with one image a row, parsed by numpy a block at a time."""
 
-import csv
-import io
-import re
 import warnings
 from contextlib import suppress
 
@@ -10,27 +7,25 @@ import numpy as np
 
 from ...console import notice
 from ...errors import InputError
-from ...storage import as_text
 from ..images import Rows
-from .csv_layout import Layout, find_layout, settle_label, split_cells
-from .files import MAX_FILE_BYTES, File, check_pixel_count
+from .csv_layout import Layout, find_layout, settle_label
+from .csv_lines import Line, filled_lines, parsing, read_bytes, split_cells
+from .files import File, check_pixel_count
 from .values import Pixels, as_number, parse_labels, square_side
 
-MAX_LINE = 2**24
 BLOCK_PIXELS = 2**19
-Line = tuple[int, str]
 
 
 def read(file: File, split: str | None) -> Rows:
-    if not (lines := filled_lines(file)):
+    if not (lines := filled_lines(read_bytes(file))):
         raise InputError(f"{file} holds no images")
 
     def locate(row: int) -> str:
         return f"{file}, line {body[row][0]}"
 
     pixels, labels = Pixels(locate), []
-    try:
-        layout = find_layout(lines[:100], file)
+    with parsing(file):
+        layout = find_layout(lines, file)
         body = lines[layout.skip :]
         if layout.label_is_guessed:
             layout = settle_label(layout, (text for _, text in body))
@@ -39,29 +34,9 @@ def read(file: File, split: str | None) -> Rows:
         for start in range(0, len(body), size := 1 + BLOCK_PIXELS // layout.width):
             labels += [label_of(line, layout, file) for line in body[start : start + size]]
             pixels.add(parse_pixels(body[start : start + size], layout, file))
-    except csv.Error as error:
-        raise InputError(f"{file} is not a CSV table: {error}") from error
     side = square_side(len(layout.pixels), file)
-    return Rows(str(file), pixels.collected().reshape(-1, side, side), parse_labels(labels, locate), split)
-
-
-def read_bytes(file: File) -> bytes:
-    """A block at a time, so that what is not a table is refused before it is unpacked whole."""
-    content = io.BytesIO()
-    with file.open() as stream:
-        while block := stream.read(MAX_LINE):
-            if not content.tell() and "\0" in as_text(block[:1024]):
-                raise InputError(f"{file}, line 1: binary data, not CSV text")
-            content.write(block)
-            if content.tell() > MAX_FILE_BYTES or (len(block) == MAX_LINE and not re.search(b"[\r\n]", block)):
-                raise InputError(f"{file} is past the limit of {MAX_LINE:,} bytes a line, {MAX_FILE_BYTES:,} in all")
-    return content.getvalue()
-
-
-def filled_lines(file: File) -> list[Line]:
-    """Those that are not blank, with their numbers."""
-    lines = as_text(read_bytes(file)).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    return [(number, line) for number, line in enumerate(lines, 1) if line.lstrip(' \t,;|"\xa0\x1a')]
+    images = pixels.collected().reshape(-1, side, side)
+    return Rows(str(file), images, parse_labels(labels, locate), split, doubts=pixels.doubts())
 
 
 def label_of(line: Line, layout: Layout, file: File) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ...console import notice
 from ...errors import InputError
 from ..images import Rows
-from . import arrays, csv_table, folders, parquet
+from . import arrays, csv_table, folders, label_table, parquet
 from .files import TAR, File, list_files, members, natural_order, walk
 from .names import FORMS, ROLES, SPLIT, VAGUE_ROLES, form_of, names_under, one_set, role_in, spelled, split_in
 from .pictures import Adapt, Undecoded, decode_all
@@ -65,7 +65,7 @@ def choose_form(path: Path, files: Sequence[File]) -> tuple[str, list[File]]:
         if form := form_of(file):
             found.setdefault(form, []).append(file)
     if len(found.get("pictures", [])) > 3 and "CSV" in found:
-        found["CSV"] = [file for file in found["CSV"] if not folders.is_narrow(file)]
+        found["CSV"] = [file for file in found["CSV"] if not label_table.is_narrow(file)]
     found = {form: files for form, files in found.items() if files}
     if not found and path.is_file() and path.suffix.lower() in ("", ".txt"):
         return "CSV", [File(path)]

@@ -1,21 +1,20 @@
 """Giving picture files their split and their label, from their folders or from a table beside them."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePosixPath
-from typing import Any
+from functools import partial
+from pathlib import Path
+
+import numpy as np
 
 from ...console import notice
 from ...errors import InputError
-from .csv_layout import INDEX, LABEL, find_delimiter, split_cells
-from .csv_table import filled_lines
 from .files import File
+from .label_table import PictureNames, is_narrow, label_rows
 from .names import is_only_a_split, names_under, split_in
 from .pictures import Undecoded, open_file
 from .values import parse_labels
 
-NARROW = 30  # a table with fewer columns, beside pictures, is about them and holds no pixels
 LAYOUT = "Put each class in a folder of its own, as in train/cat/1.png, or add a CSV table with the columns file,label."
 LIKE_A_SPLIT = re.compile(r"train|test|\b(e?val|dev\b|hold.?out|unlabel|unseen|pred)", re.IGNORECASE)
 Place = tuple[str | None, str]  # a split and a label
@@ -29,8 +28,9 @@ def read(files: Sequence[File], tables: Sequence[File], root: Path) -> Iterator[
         notice(f"Skipping {len(empty):,} empty picture file(s): {listed}")
     places = by_folders([file for file in files if file.size], root)
     main = {label for split, label in places.values() if split == "train"} or {label for _, label in places.values()}
+    used, listed_at = by_tables(places, tables, root) if len(main) < 2 else ([], {})
     source = ""
-    if len(main) < 2 and (used := by_tables(places, tables, root)):
+    if used:
         source = f", labelled by {' and '.join(table.path.name for table in used)}"
     elif len(main) > 1:
         for table in filter(is_narrow, tables):
@@ -53,12 +53,15 @@ def read(files: Sequence[File], tables: Sequence[File], root: Path) -> Iterator[
         if not any(labels) and split != "test" and split != "val":
             raise InputError(f"the pictures in {homes[0]} have no labels: a split's folder is not a class. {LAYOUT}")
         origin = f"{len(group):,} pictures in {homes[0] if len(homes) == 1 else root}{source * any(labels)}"
-        yield undecoded(origin, group, labels, split)
+        yield undecoded(origin, group, parse_labels(labels, partial(place_of_label, group, listed_at)), split)
 
 
-def undecoded(origin: str, files: list[File], labels: list[str], split: str | None) -> Undecoded:
-    numbers = parse_labels(labels, lambda row: str(files[row]))
-    return Undecoded(origin, len(files), lambda row: (open_file(files[row]), files[row]), numbers, split)
+def place_of_label(files: list[File], listed_at: dict[File, str], row: int) -> str:
+    return listed_at.get(files[row], str(files[row]))
+
+
+def undecoded(origin: str, files: list[File], labels: np.ndarray | None, split: str | None) -> Undecoded:
+    return Undecoded(origin, len(files), lambda row: (open_file(files[row]), files[row]), labels, split)
 
 
 def by_folders(files: Sequence[File], root: Path) -> dict[File, Place]:
@@ -83,58 +86,32 @@ def by_folders(files: Sequence[File], root: Path) -> dict[File, Place]:
     return {file: places[file.path.parent] for file in files}
 
 
-def is_narrow(table: File) -> bool:
-    if not table.size:
-        return True
-    with table.open() as stream:
-        return max(sum(map(line.count, b",;\t|")) for line in stream.read(2**16).splitlines()) < NARROW
+def by_tables(places: dict[File, Place], tables: Sequence[File], root: Path) -> tuple[list[File], dict[File, str]]:
+    """Label the pictures that tables name. Returns those tables, and the line that lists each picture.
 
-
-def by_tables(places: dict[File, Place], tables: Sequence[File], root: Path) -> list[File]:
-    """Label the pictures that tables name, and return those tables. A table of one split labels no other."""
-    named = defaultdict(list)
-    for file in places:
-        names = file.path.parts
-        for key in {*("/".join(names[-n:]) for n in (1, 2, 3)), file.path.stem}:
-            named[key].append(file)
+    A table of one split labels no other.
+    """
+    pictures = PictureNames(places)
     found: dict[File, Place] = {}
-    used = []
-    for table in (table for table in tables if table.size and is_narrow(table)):
-        split, rows = split_in(names_under(table, root)), list(label_rows(table, named))
-        if absent := [key for _, key, _ in rows[1:] if key not in named]:  # the first may be a header
+    used, listed_at = [], {}
+    for table in filter(is_narrow, tables):
+        split, rows = split_in(names_under(table, root)), list(label_rows(table, pictures))
+        if not rows:
+            notice(f"Leaving {table} aside: it gives no labels for the pictures beside it.")
+        if absent := [name for _, name, _ in rows if not pictures.called(name)]:
             notice(f"{table} lists {len(absent):,} picture(s) that are not there, such as {absent[0]!r}.")
-        for where, key, label in rows:
-            fitting = [
-                file for file in named.get(key, []) if None in (split, places[file][0]) or places[file][0] == split
-            ]
+        for where, name, label in rows:
+            fitting = [file for file in pictures.called(name) if split is None or places[file][0] in (None, split)]
             if len(fitting) > 1:
                 advice = "Name the table for its split, as in train_labels.csv, or give each picture's folder too."
-                raise InputError(f"{where}: {key!r} may be {fitting[0]} or {fitting[1]}. {advice}")
+                raise InputError(f"{where}: {name!r} may be {fitting[0]} or {fitting[1]}. {advice}")
             for file in fitting:
-                if found.setdefault(file, place := (places[file][0] or split, label)) != place:
+                place = places[file][0] or split, label
+                if found.setdefault(file, place) != place:
                     raise InputError(f"{where}: {file} is listed a second time, with another label or split")
-                used += [table] * (table not in used)
+                listed_at[file] = where
+                if table not in used:
+                    used.append(table)
     if used:
         places |= {file: found.get(file, (split, "")) for file, (split, _) in places.items()}
-    return used
-
-
-def label_rows(table: File, pictures: Any) -> Iterator[tuple[str, str, str]]:
-    """Each row's place, picture and label. Nothing, for a table that names no pictures or holds guesses."""
-    lines = filled_lines(table)
-    delimiter = find_delimiter(lines[:100])
-    rows = [split_cells(line, delimiter) for _, line in lines]
-    rows = [row + [""] * (NARROW - len(row)) for row in rows]
-    keys = [["/".join(PurePosixPath(cell.replace("\\", "/")).parts[-3:]) for cell in row] for row in rows]
-    header = [cell.casefold() for cell in rows[0]] if rows else []
-    filled = [n for n in range(NARROW) if any(row[n] for row in rows)]
-    labels = [n for n in filled if LABEL.fullmatch(header[n])]
-    hits = {n: len({row[n] for row in keys if row[n] in pictures}) for n in filled if n not in labels}
-    key = max(hits, key=lambda n: (hits[n], bool(header[n])), default=0)
-    if not hits.get(key) or "submission" in table.path.name.lower() or "probability" in header:
-        return
-    labels = labels or [n for n in filled if n != key and not INDEX.fullmatch(header[n])]
-    if len(labels) > 1 and "label" not in header:
-        raise InputError(f"{table} names pictures, but has several other columns. Call the one to use `label`.")
-    for (number, _), names, row in zip(lines, keys, rows) if labels else ():
-        yield f"{table}, line {number}", names[key], row[header.index("label") if "label" in header else labels[0]]
+    return used, listed_at

@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 from ...console import notice
 from ...errors import InputError
 from ..images import Rows
+from .doubts import IN_COLOUR, has_colour
 from .files import File, check_pixel_count
 from .shading import Shading
 
@@ -31,6 +32,7 @@ class Undecoded:
     labels: np.ndarray | None
     split: str | None
     names: Sequence[str] = ()
+    doubts: tuple[str, ...] = ()
 
 
 def open_picture(stream: IO[bytes], where: object) -> Image.Image:
@@ -59,14 +61,22 @@ def decode_all(parts: Sequence[Rows | Undecoded], adapt: Adapt, known: dict[str,
     shading, decoded = Shading(every_picture, known), []
     for part in parts:
         if isinstance(part, Undecoded):
-            pictures, pixels = [], 0
-            for row in range(part.count):
-                pictures.append((adapt or shrink_photo)(shading.grey(*part.picture(row))))
-                check_pixel_count(part.origin, pixels := pixels + pictures[-1].size)
-            part = Rows(part.origin, stack(pictures, part.origin), part.labels, part.split, part.names, shading.used)
+            part = decode(part, adapt or shrink_photo, shading)
         decoded.append(part)
         adapt = adapt or partial(fit, shape=decoded[0].images.shape[1:])
     return decoded
+
+
+def decode(part: Undecoded, adapt: Callable[[np.ndarray], np.ndarray], shading: Shading) -> Rows:
+    greys, pixels, in_colour = [], 0, False
+    for row in range(part.count):
+        picture, where = part.picture(row)
+        in_colour = in_colour or has_colour(picture)
+        greys.append(adapt(shading.grey(picture, where)))
+        pixels += greys[-1].size
+        check_pixel_count(part.origin, pixels)
+    doubts = (IN_COLOUR, *part.doubts) if in_colour else part.doubts
+    return Rows(part.origin, stack(greys, part.origin), part.labels, part.split, part.names, shading.used, doubts)
 
 
 def border(grey: np.ndarray) -> np.ndarray:

@@ -9,8 +9,10 @@ import numpy as np
 
 from ...errors import InputError
 from ..images import plain_name
+from .doubts import OTHER_DATA, ROUNDED
 
 MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "?"}
+OFF_LEVEL = 0.2  # of one of the 256 levels: more than a pixel loses when it is written with three decimals
 
 
 class Pixels:
@@ -25,6 +27,7 @@ class Pixels:
         self.count = 0
         self.whole = False  # a value above 1 has been seen
         self.fractions = False
+        self.rounded = False  # many fractions lay between two levels
 
     def add(self, block: np.ndarray) -> None:
         self.refuse(block, ~((block >= 0) & (block <= 255)), "is outside 0-255")
@@ -38,16 +41,29 @@ class Pixels:
             self.refuse(block, fractional, "is a fraction, but the others are whole numbers 0-255")
         else:
             self.refuse(block, large, "is outside 0-1, the range of the others")
+            self.rounded = self.rounded or are_between_levels(block)
         self.blocks.append((block if self.whole else np.rint(block * 255.0)).astype(np.uint8))
         self.count += len(block)
 
     def refuse(self, block: np.ndarray, wrong: np.ndarray, reason: str) -> None:
         if wrong.any():
             row, column = np.argwhere(wrong)[0]
-            raise InputError(f"{self.locate(self.count + row)}: pixel {column + 1}, {block[row, column]:g}, {reason}")
+            problem = f"{self.locate(self.count + row)}: pixel {column + 1}, {block[row, column]:g}, {reason}"
+            if wrong.sum() > 1:  # one alone is more likely a slip
+                problem += f". Pixels must be whole numbers 0-255, or all within 0-1. {OTHER_DATA}"
+            raise InputError(problem)
 
     def collected(self) -> np.ndarray:
         return np.concatenate(self.blocks) if self.blocks else np.zeros((0, 0), np.uint8)
+
+    def doubts(self) -> tuple[str, ...]:
+        return (ROUNDED,) if self.rounded else ()
+
+
+def are_between_levels(fractions: np.ndarray) -> bool:
+    levels = fractions[fractions > 0].astype(np.float32) * 255
+    is_off = (abs(levels - np.rint(levels)) > OFF_LEVEL) | (levels < 0.5)
+    return bool(is_off.sum() > 0.1 * len(levels))
 
 
 def is_square(count: int) -> bool:
@@ -56,7 +72,7 @@ def is_square(count: int) -> bool:
 
 def square_side(count: int, where: object) -> int:
     if not is_square(count):
-        raise InputError(f"{where}: {count} pixels do not make a square image (784 make 28x28)")
+        raise InputError(f"{where}: {count} pixels do not make a square image (784 make 28x28). {OTHER_DATA}")
     return math.isqrt(count)
 
 
@@ -76,6 +92,10 @@ def parse_labels(texts: Sequence[str], locate: Callable[[int], str]) -> np.ndarr
         return None
     numbers = {text: number for text in counts if (number := as_number(text)) is not None}
     mostly_numbers = 2 * sum(counts[text] for text in numbers) > len(texts)
+    fractions = [text for text, number in numbers.items() if not number.is_integer()]
+    if sum(counts[text] for text in fractions) > 1:
+        problem = f"the label is {fractions[0]!r}, and others are fractions too; expected classes, not quantities"
+        raise InputError(f"{locate(texts.index(fractions[0]))}: {problem}. {OTHER_DATA}")
     for text, count in counts.items():
         stray_word = mostly_numbers and text not in numbers and count == 1
         if text.casefold() in MISSING or stray_word or not numbers.get(text, 0.0).is_integer():

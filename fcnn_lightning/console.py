@@ -3,7 +3,10 @@
 import atexit
 import csv
 import gc
+import io
 import os
+import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +23,8 @@ _in_command = ContextVar("in_command", default=False)
 
 
 def notice(text: str) -> None:
-    if (heard := _heard.get()) is None:
+    heard = _heard.get()
+    if heard is None:
         print(text, file=sys.stderr, flush=True)
     else:
         heard.append(text)
@@ -29,7 +33,8 @@ def notice(text: str) -> None:
 @contextmanager
 def hushed() -> Iterator[list[str]]:
     """Collect notices in place of printing them."""
-    token = _heard.set(heard := list[str]())
+    heard: list[str] = []
+    token = _heard.set(heard)
     try:
         yield heard
     finally:
@@ -39,6 +44,14 @@ def hushed() -> Iterator[list[str]]:
 def option(flag: str, argument: str) -> str:
     """How to name an option in advice: as a flag under one of our commands, and otherwise as Python."""
     return flag if _in_command.get() else argument
+
+
+def shell_quoted(path: object) -> str:
+    """A path as one word of a command that the user may paste."""
+    text = str(path)
+    if sys.platform == "win32":  # cmd.exe knows only double quotes, and no path there can hold one
+        return text if re.fullmatch(r"[\w.:/\\-]+", text) else f'"{text}"'
+    return shlex.quote(text)
 
 
 def is_watched() -> bool:
@@ -66,6 +79,9 @@ def spreadsheet_text(text: str) -> str:
 
 def run_command(main: Callable[[], int | None]) -> NoReturn:
     atexit.register(gc.freeze)  # spares the interpreter a slow last collection over all that torch imported
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name may not fit the encoding: Windows gives a pipe a code page, and file names on Linux can be any bytes.
+        sys.stdout.reconfigure(errors="backslashreplace")
     token = _in_command.set(True)
     try:
         status = main() or 0
@@ -85,4 +101,4 @@ def run_command(main: Callable[[], int | None]) -> NoReturn:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + "s" * (number != 1)
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -2,10 +2,9 @@
 
 import os
 import platform
-import resource
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -44,48 +43,61 @@ def has_native_bf16(device: torch.device) -> bool:
     """Emulated, it is many times slower than fp32. cuda.is_bf16_supported() counts emulation, and says yes on a T4."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and torch.backends.mkldnn.is_available()
+    return device.type == "cpu" and cpu_has_bf16() and torch.backends.mkldnn.is_available()
+
+
+def cpu_has_bf16() -> bool:
+    """torch 2.8 has only a private function for this. Where torch cannot tell, fp32 is the safe choice."""
+    if hasattr(torch.cpu, "_is_avx512_bf16_supported"):
+        return torch.cpu._is_avx512_bf16_supported()
+    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def choose_hardware(accelerator: Any, devices: Any, precision: Any, strict: bool = False, nodes: int = 1) -> Hardware:
     devices, nodes = torchrun_layout() or (devices, nodes)
     if accelerator not in ("auto", "cpu", "gpu", "cuda"):
         raise InputError(f"trainer.accelerator is {accelerator!r}; it must be auto, cpu or gpu")
-    precision = PRECISIONS.get(precision and str(precision), precision)
-    if precision not in PRECISIONS.values():
-        raise InputError(f"trainer.precision is {precision!r}; it must be 32-true, bf16-mixed or 16-mixed")
-    cards = torch.cuda.device_count() if accelerator != "cpu" and torch.cuda.is_available() else 0
-    chosen = parse_devices(devices, cards)
-    device = torch.device("cuda", chosen[0]) if cards else torch.device("cpu")
+    precision = parse_precision(precision)
+    gpus = torch.cuda.device_count() if accelerator != "cpu" and torch.cuda.is_available() else 0
+    chosen = parse_devices(devices, gpus)
+    device = torch.device("cuda", chosen[0]) if gpus else torch.device("cpu")
 
-    possible = has_native_bf16(device) if precision == "bf16-mixed" else bool(cards)
-    used, lack = precision if possible else "32-true", None
-    if not cards and accelerator in ("gpu", "cuda"):
-        lack = "No CUDA GPU was found", f"the CPU in {'fp32' if used == '32-true' else 'bf16'}"
-    elif not cards and used != precision:
-        lack = (
-            f"{precision} needs a GPU" + " or a CPU with native bf16" * (precision == "bf16-mixed"),
-            "fp32 on the CPU",
-        )
+    is_possible = has_native_bf16(device) if precision == "bf16-mixed" else gpus > 0
+    used = precision if is_possible else "32-true"
+    lack, instead = None, None
+    if not gpus and accelerator in ("gpu", "cuda"):
+        lack = "No CUDA GPU was found"
+        instead = "the CPU in fp32" if used == "32-true" else "the CPU in bf16"
+    elif not gpus and used != precision:
+        needed = "a GPU or a CPU with native bf16" if precision == "bf16-mixed" else "a GPU"
+        lack, instead = f"{precision} needs {needed}", "fp32 on the CPU"
     elif used != precision:
-        lack = f"{device_name(device)} has no native bf16", "fp32"
+        lack, instead = f"{device_name(device)} has no native bf16", "fp32"
     if lack and strict:
-        raise InputError(f"{lack[0]}, and strict is set. {COLAB_MENU}")
-    fallback = lack and f"{lack[0]}: using {lack[1]}. {COLAB_MENU}"
-    return Hardware(device, chosen if cards else len(chosen), used, nodes, fallback)
+        raise InputError(f"{lack}, and strict is set. {COLAB_MENU}")
+    fallback = f"{lack}: using {instead}. {COLAB_MENU}" if lack else None
+    return Hardware(device, chosen if gpus else len(chosen), used, nodes, fallback)
 
 
-def parse_devices(devices: Any, cards: int) -> list[int]:
+def parse_precision(precision: Any) -> str:
+    """Lightning's spellings of `precision`, as the long one."""
+    spelled_out = PRECISIONS.get(None if precision is None else str(precision), precision)
+    if spelled_out not in PRECISIONS.values():
+        raise InputError(f"trainer.precision is {precision!r}; it must be 32-true, bf16-mixed or 16-mixed")
+    return spelled_out
+
+
+def parse_devices(devices: Any, gpus: int) -> list[int]:
     """Lightning's spellings of `devices`, as a list of device numbers."""
     text = ",".join(map(str, devices)) + "," if isinstance(devices, list) else str(devices)
     numbers = [part.strip() for part in text.split(",") if part.strip()]
     if text in ("auto", "-1"):
-        return list(range(max(cards, 1)))
+        return list(range(max(gpus, 1)))
     if not numbers or not all(number.isdecimal() for number in numbers) or text == "0":
         raise InputError(f"trainer.devices is {devices!r}; it must be a count of at least 1, a list of GPUs, or auto")
     chosen = [int(number) for number in numbers] if "," in text else list(range(int(text)))
-    if cards and max(chosen) >= cards:
-        raise InputError(f"trainer.devices is {devices!r}, but this machine has {cards} GPU(s)")
+    if gpus and max(chosen) >= gpus:
+        raise InputError(f"trainer.devices is {devices!r}, but this machine has {gpus} GPU(s)")
     return chosen
 
 
@@ -110,17 +122,17 @@ def uses_tf32() -> bool:
 
 @contextmanager
 def tf32(device: torch.device, wanted: bool = True) -> Iterator[None]:
-    """Let a card's fp32 products use tensor cores, if wanted, and put the switches back as they were.
+    """Let a GPU's fp32 products use tensor cores, if wanted, and put the switches back as they were.
 
     torch has an old switch and, from 2.9, a new one. It refuses to read the old one while they disagree, and Lightning
-    reads it on every recent card. So a choice made with the new one is repeated with the old.
+    reads it on every recent GPU. So a choice made with the new one is repeated with the old.
     """
     if device.type != "cuda":
         yield
         return
-    backends = [
-        b.matmul for b in (torch.backends.cuda, torch.backends.mkldnn) if hasattr(torch.backends, "fp32_precision")
-    ]
+    has_new_switch = hasattr(torch.backends, "fp32_precision")
+    libraries: list[Any] = [torch.backends.cuda, torch.backends.mkldnn] if has_new_switch else []
+    backends = [library.matmul for library in libraries]
     new = [backend.fp32_precision for backend in backends]
     try:
         old = torch.get_float32_matmul_precision()
@@ -144,9 +156,16 @@ def synchronize(device: torch.device) -> None:
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    models = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
-    return f"{models[0].partition(': ')[2] if models else platform.machine()}, {torch.get_num_threads()} thread(s)"
+    return f"{cpu_name()}, {torch.get_num_threads()} thread(s)"
+
+
+def cpu_name() -> str:
+    """The model on Linux, and elsewhere only the architecture."""
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines():
+            if line.startswith("model name"):
+                return line.partition(": ")[2]
+    return platform.machine()
 
 
 def total_memory(device: torch.device) -> int:
@@ -164,7 +183,7 @@ def memory_in_use(device: torch.device) -> int:
 
 
 def utilization(device: torch.device) -> dict[str, float]:
-    """The percentage of the last moments in which the card ran a kernel, if its driver tells."""
+    """The percentage of the last moments in which the GPU ran a kernel, if its driver tells."""
     try:
         return {"system/gpu_utilization": torch.cuda.utilization(device)}
     except Exception:  # NVML has errors of its own, as on a MIG slice
@@ -172,7 +191,7 @@ def utilization(device: torch.device) -> dict[str, float]:
 
 
 def reset_peak_memory(device: torch.device) -> int:
-    """Start a card's peak anew, and return the bytes that others hold on it."""
+    """Start a GPU's peak anew, and return the bytes that others hold on it."""
     if device.type != "cuda":
         return 0
     torch.cuda.init()
@@ -181,13 +200,19 @@ def reset_peak_memory(device: torch.device) -> int:
 
 
 def peak_memory(device: torch.device) -> int:
-    """Bytes: of tensors on a GPU, of the whole process on a CPU, where psutil knows no peak."""
+    """In bytes: of the tensors on a GPU, or of the whole process on a CPU. Each system has its own way to tell that."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    status = Path("/proc/self/status")
-    if status.exists():  # getrusage would count the peak of the process that started this one
-        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with suppress(OSError):  # on Linux, getrusage would count the peak of the process that started this one
+        for line in Path("/proc/self/status").read_text(encoding="utf-8", errors="replace").splitlines():
+            if line.startswith("VmHWM:"):
+                return int(line.split()[1]) * 1024
+    memory = psutil.Process().memory_info()
+    return getattr(memory, "peak_wset", memory.rss)  # psutil knows the peak only on Windows
 
 
 @cache

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import sys
 from collections.abc import Iterable
 
 from .api import Run
@@ -47,7 +46,6 @@ def main() -> int:
 
     trained = Run.open(args.run, args.net).trained
     rows = predictions(trained, args.inputs, args.top_k, args.invert, skip)
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for file names that are not UTF-8
     (print_json if args.json else print_csv)(rows)
     return status
 

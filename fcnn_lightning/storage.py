@@ -1,7 +1,9 @@
 """Writing files so that a crash or a full disk never leaves half of one, and reading them as text."""
 
+import errno
 import json
 import os
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +15,8 @@ from bs4.dammit import UnicodeDammit
 from .errors import InputError, RunFailed
 
 PARTIAL = ".partial"
+BAD_PATH = (errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.EINVAL)  # the last: `?` on Windows
+RETRY_SECONDS = (0.01, 0.1, 0.4, 1.5)
 
 
 @contextmanager
@@ -20,11 +24,15 @@ def writing(path: Path) -> Iterator[None]:
     """Turn a failed write into an error that names the file."""
     try:
         yield
-    except (IsADirectoryError, NotADirectoryError, FileExistsError) as error:
-        raise InputError(f"cannot write {path}: {error.strerror}. Choose another path.") from error
     except OSError as error:
-        advice = "What was saved before is kept. Free some space or choose a writable folder, then run again."
-        raise RunFailed(f"cannot write {path}: {error.strerror or error}. {advice}") from error
+        problem = f"cannot write {path}: {error.strerror or error}."
+        if error.errno in BAD_PATH:
+            raise InputError(f"{problem} Choose another path.") from error
+        if isinstance(error, PermissionError):
+            cure = "Close any program that has the file open, or choose a writable folder"
+        else:
+            cure = "Free some space or choose a writable folder"
+        raise RunFailed(f"{problem} What was saved before is kept. {cure}, then run again.") from error
 
 
 def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
@@ -37,10 +45,20 @@ def write_atomically(path: Path, content: bytes | memoryview | str) -> None:
                 file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(partial, path)
+            replace_patiently(partial, path)
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def replace_patiently(source: Path, target: Path) -> None:
+    """Windows replaces no file that is open, and a virus scanner or a reader often has it open for a moment."""
+    for seconds in RETRY_SECONDS:
+        try:
+            return os.replace(source, target)
+        except PermissionError:
+            time.sleep(seconds)
+    os.replace(source, target)
 
 
 def write_json(path: Path, value: Any) -> None:

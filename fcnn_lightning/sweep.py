@@ -2,9 +2,8 @@
 
 import argparse
 import os
-from shlex import quote
 
-from .console import run_command
+from .console import run_command, shell_quoted
 from .sweeps.runner import run_sweep
 
 
@@ -18,7 +17,7 @@ def main() -> None:
     args = parser.parse_args()
     sweep = run_sweep(args.config, args.sweep_dir, args.max_seconds)
     if os.environ.get("RANK", "0") == "0":
-        folder = quote(str(sweep.path))
+        folder = shell_quoted(sweep.path)
         print(sweep.summary(), end="\n\n")
         print(f"page    python -m fcnn_lightning.report {folder}\ncurves  tensorboard --logdir {folder}")
 

@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import pytest
 
-forks = multiprocessing.get_context("forkserver")
+forks = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
 forks.set_forkserver_preload(["fcnn_lightning.training.launch", __name__])
 
 

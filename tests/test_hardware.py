@@ -8,7 +8,7 @@ BACKENDS = (torch.backends.cuda, torch.backends.mkldnn) if hasattr(torch.backend
 
 
 def pretend(monkeypatch, capability, cpu_bf16=False):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: cpu_bf16)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: cpu_bf16, raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: capability is not None)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
@@ -38,6 +38,17 @@ def test_a_cpu_with_native_bf16_runs_it_as_asked(monkeypatch, asked, used):
     pretend(monkeypatch, None, cpu_bf16=True)
     assert choose_hardware("gpu", 1, asked).precision == used
     assert (choose_hardware("auto", 1, asked).fallback is None) == (asked == used)
+
+
+@pytest.mark.parametrize(
+    ("public", "used"), [({"avx512_bf16": True}, "bf16-mixed"), ({}, "32-true"), (None, "32-true")]
+)
+def test_a_torch_without_the_private_bf16_check_still_chooses(monkeypatch, public, used):
+    monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported", raising=False)
+    monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)
+    if public is not None:
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: public, raising=False)
+    assert choose_hardware("cpu", 1, "bf16-mixed").precision == used
 
 
 def switches():

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -12,7 +11,7 @@ from lightning import LightningDataModule
 
 from ..errors import InputError, check_range
 from ..hardware import total_memory
-from .framing import Framing
+from .appearance import Appearance
 from .images import ImageSet, Split
 from .loader import make_loader, usable_cores
 from .resident import Picks, ResidentBatches
@@ -181,13 +180,13 @@ class FashionMNISTDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint needs to be used without the data."""
-        framing = Framing.of(self.training_images(200).numpy())
+        appearance = Appearance.of(self.training_images(200).numpy(), self.images.grey_choices, self.images.transposed)
         return {
             "name": self.images.name,
             "fingerprint": self.images.fingerprint,
             "class_names": list(self.images.class_names),
             "class_labels": list(self.images.class_labels),
-            "framing": asdict(replace(framing, shading=self.images.shading, transposed=self.images.transposed)),
+            "framing": appearance.as_stored(),
         }
 
     def _position(self, steps: int, told: int | None) -> tuple[int, int]:

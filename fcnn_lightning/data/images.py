@@ -14,7 +14,7 @@ import torch
 from ..console import notice
 from ..errors import InputError
 
-SPLIT_SEED = 0  # of the validation rows, and of the test rows where a source has none
+SPLIT_SEED = 0  # of the validation images, and of the test images where a source has none
 TEST_SHARE = 0.15
 COPIES_THAT_MATTER = 0.005
 FASHION_CLASSES = (
@@ -40,7 +40,7 @@ class Rows:
     labels: np.ndarray | None
     split: str | None = None  # "train", "test" or "val", where the source says so
     names: Sequence[str] = ()  # of the labels 0, 1, ..., where the source has them
-    shading: dict[str, Any] = field(default_factory=dict)  # how its pictures were made grey
+    grey_choices: dict[str, Any] = field(default_factory=dict)  # how its pictures were made grey
     doubts: tuple[str, ...] = ()  # what reading it has lost, such as colour
 
     def __post_init__(self) -> None:
@@ -70,7 +70,7 @@ class ImageSet:
     test: Split
     class_names: tuple[str, ...]
     class_labels: tuple[int, ...]  # each class's number in the source, such as 1 to 26
-    shading: dict[str, Any] = field(default_factory=dict)
+    grey_choices: dict[str, Any] = field(default_factory=dict)
     transposed: bool = False  # its rows are an upright picture's columns
     doubts: tuple[str, ...] = ()  # signs that it is not a set of grey pictures with classes
     whole: "ImageSet | None" = field(default=None, repr=False)  # the set of which this one keeps some classes
@@ -88,7 +88,10 @@ class ImageSet:
         return digest.hexdigest()[:16]
 
     def as_stored(self, fingerprint: object) -> "ImageSet":
-        """As a run knew it. A release that did not find this set's test split held one out of the training rows."""
+        """The set as the run with this fingerprint saw it.
+
+        An earlier release may not have recognised the set's test split, and so held one out of the training images.
+        """
         if fingerprint in (None, self.fingerprint) or len(self.train) < 2:
             return self
         train, test = hold_out_test(self.train)
@@ -109,7 +112,8 @@ def digests(images: torch.Tensor) -> np.ndarray:
 
 def warn_of_copies(trained_on: np.ndarray, images: torch.Tensor, origin: str) -> int:
     """Count the copies of training images, and speak up if they are enough to flatter a score."""
-    if (copies := int(np.isin(digests(images), trained_on).sum())) >= COPIES_THAT_MATTER * len(images):
+    copies = int(np.isin(digests(images), trained_on).sum())
+    if copies >= COPIES_THAT_MATTER * len(images):
         notice(
             f"WARNING: {copies:,} of the {len(images):,} test images of {origin} ({copies / len(images):.0%}) are "
             "exact copies of training images, so the accuracy on them is too high."
@@ -119,7 +123,8 @@ def warn_of_copies(trained_on: np.ndarray, images: torch.Tensor, origin: str) ->
 
 def fixed_order(count: int) -> np.ndarray:
     """Row numbers in a random order that no seed changes."""
-    return np.random.RandomState(SPLIT_SEED).permutation(count)  # RandomState's stream is frozen across releases
+    random = np.random.RandomState(SPLIT_SEED)  # whose stream is frozen across NumPy's releases
+    return random.permutation(count).astype(np.int64)  # it is int32 on Windows
 
 
 def hold_out(count: int, held: int) -> tuple[np.ndarray, np.ndarray]:

@@ -14,6 +14,7 @@ from .images import Split
 from .steps import EvaluationSteps, Step, TrainingSteps
 
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+HAS_PROCESS_GROUPS = hasattr(os, "setpgrp") and hasattr(signal, "pthread_sigmask")  # Windows has neither
 
 
 class StepDataset(Dataset):
@@ -42,10 +43,13 @@ def usable_cores() -> int:
 class ShelteredLoader(DataLoader):
     """Ctrl-C or SIGTERM to the whole process group must not kill the workers while the main process saves its state.
 
-    So the workers are born with those signals blocked, and leave the group before they take any.
+    So the workers are born with those signals blocked, and leave the group before they take any. On Windows they
+    ignore Ctrl-C.
     """
 
     def __iter__(self) -> Any:
+        if not HAS_PROCESS_GROUPS:
+            return super().__iter__()
         before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             return super().__iter__()
@@ -53,7 +57,10 @@ class ShelteredLoader(DataLoader):
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def leave_process_group(worker: int) -> None:
+def shelter_worker(worker: int) -> None:
+    if not HAS_PROCESS_GROUPS:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        return
     os.setpgrp()
     for number in signal.sigpending() & STOP_SIGNALS:
         signal.sigwait({number})
@@ -70,6 +77,6 @@ def make_loader(split: Split, steps: TrainingSteps | EvaluationSteps, workers: i
             num_workers=workers,
             persistent_workers=workers > 0,
             pin_memory=pin,
-            worker_init_fn=leave_process_group,
+            worker_init_fn=shelter_worker,
             generator=torch.Generator(),  # or starting the loader would draw from dropout's random stream
         )

@@ -35,7 +35,8 @@ class Selection:
     def __post_init__(self) -> None:
         if self.classes is not None and (isinstance(self.classes, str) or len(self.classes) < 2):
             raise InputError(f"data.classes is {self.classes!r}; give a list of two or more names or numbers")
-        if (size := self.train_size) is not None:
+        size = self.train_size
+        if size is not None:
             check_range("data.train_size", size, 0)
             if size == 0 or (size > 1 and size != int(size)):
                 raise InputError(f"data.train_size is {size}; give a count, or a share above 0 and at most 1")

@@ -76,14 +76,18 @@ def remembered_source(
         files = list(places(catalog.public_set(source), Path(root).expanduser() if root else default_root()))
     else:
         files = neighbourhood(SAMPLE if source == "sample" else Path(source).expanduser().absolute())
+    found = {file: file.stat() for file in files if file.exists()}
     stamps = [
-        (str(f), s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f in files if f.exists() and (s := f.stat())
+        (str(file), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in found.items()
     ]
-    if (key := (source, *stamps)) in _last:
+    key = (source, *stamps)
+    if key in _last:
         images, notices = _last[key]
     else:
         _last.clear()
-        if time.time_ns() - max((stamp[-1] for stamp in stamps), default=0) < TICK * 1e9:
+        # On Windows, ctime is when a file was made and not when it was changed.
+        last_change = max((max(stat.st_mtime, stat.st_ctime) for stat in found.values()), default=0)
+        if time.time() - last_change < TICK:
             time.sleep(TICK)  # or a second write could get the time stamp of the first
         listener: Any = nullcontext([]) if source in catalog.NAMES else hushed()  # a download is shown as it goes
         with listener as notices:

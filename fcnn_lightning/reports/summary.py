@@ -1,9 +1,8 @@
 """The lines that close a run."""
 
-from shlex import quote
 from typing import Any
 
-from ..console import counted
+from ..console import counted, shell_quoted
 from ..data.sources import SAMPLE_WARNING
 from ..runs.state import state_of
 from ..runs.stored import StoredRun
@@ -29,7 +28,7 @@ def summary(run: StoredRun) -> str:
         f"speed      {result['images_per_second']:,.0f} images/s on {hardware}",
         f"memory     {memory_used(result)}",
         f"run        {run.path}",
-        f"curves     tensorboard --logdir {quote(str(run.path))}",
+        f"curves     tensorboard --logdir {shell_quoted(run.path)}",
     ]
     if result.get("stacked", 1) > 1:
         lines.append(f"It trained in a stack of {result['stacked']}: the seconds are its share of the stack's.")

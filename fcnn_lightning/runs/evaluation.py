@@ -133,7 +133,7 @@ def score(trained: Trained, dataset: str, split: Split, copies: int | None = Non
         )
     wrong = (predicted != labels).nonzero().flatten()
     worst = wrong[confidence[wrong].argsort(descending=True, stable=True)[:MISTAKES]].tolist()
-    upright = split.images.mT if trained.framing.transposed else split.images
+    upright = split.images.mT if trained.appearance.transposed else split.images
     mistakes = [Mistake(upright[n], names[labels[n]], names[predicted[n]], float(confidence[n])) for n in worst]
     correct = int(matrix.trace())
     low, high = map(float, binomtest(correct, len(split)).proportion_ci(method="wilson"))

@@ -12,16 +12,16 @@ import torch
 from PIL import Image, ImageOps
 
 from ..console import notice, option
-from ..data.framing import LOOKED_AT
+from ..data.appearance import LOOKED_AT
 from ..data.reading.arrays import as_array
 from ..data.reading.datasets import is_dataset, read_dataset
 from ..data.reading.detect import read_path
 from ..data.reading.files import TAR, File, list_files, members
+from ..data.reading.greyscale import GreyConverter
 from ..data.reading.label_table import is_narrow
 from ..data.reading.memory import read_images
 from ..data.reading.names import form_of, names_under, split_in
 from ..data.reading.pictures import decode_all, open_file
-from ..data.reading.shading import Shading
 from ..errors import InputError, check_range
 from .trained import BATCH, Trained
 
@@ -49,49 +49,63 @@ def predictions(
     check_range("top_k", top_k, 1, len(trained.class_names))
     if invert not in INVERT:
         raise InputError(f"invert is {invert!r}; it must be auto, yes or no")
+    images = model_inputs(trained, as_list(inputs), INVERT[invert], on_error)
+    return classify(trained, images, top_k)
+
+
+def as_list(inputs: Any) -> list[Any]:
+    """Each item is a path, a PIL image, or one or more images as arrays."""
     if is_dataset(inputs):
-        inputs = read_dataset(inputs, labelled=False)[0]
-    is_one = isinstance(inputs, str | PathLike | Image.Image) or hasattr(inputs, "shape")
-    listed = [inputs] if is_one else list(inputs)
-    if listed and all(hasattr(item, "shape") for item in listed) and not is_one:
-        listed = [listed] if len({tuple(item.shape) for item in listed}) == 1 else listed  # one set, with one scale
-    return classify(trained, model_inputs(trained, listed, INVERT[invert], on_error), top_k)
+        inputs, _ = read_dataset(inputs, labelled=False)
+    if isinstance(inputs, str | PathLike | Image.Image) or hasattr(inputs, "shape"):
+        return [inputs]
+    listed = list(inputs)
+    are_arrays = all(hasattr(item, "shape") for item in listed)
+    if are_arrays and len({tuple(item.shape) for item in listed}) == 1:
+        return [listed]  # one set, so that all get the same pixel range
+    return listed
 
 
 def classify(trained: Trained, images: Iterator[tuple[str, np.ndarray]], top_k: int) -> Iterator[Prediction]:
     while batch := list(islice(images, BATCH)):
-        best = trained.logits(torch.from_numpy(np.stack([image for _, image in batch]))).softmax(1).topk(top_k)
-        for (name, _), chances, classes in zip(batch, best.values.tolist(), best.indices.tolist()):
-            for chance, n in zip(chances, classes):
-                yield Prediction(name, trained.class_labels[n], trained.class_names[n], round(chance, 6))
+        pixels = torch.from_numpy(np.stack([image for _, image in batch]))
+        best = trained.logits(pixels).softmax(1).topk(top_k)
+        for (name, _), probabilities, classes in zip(batch, best.values.tolist(), best.indices.tolist()):
+            for probability, n in zip(probabilities, classes):
+                yield Prediction(name, trained.class_labels[n], trained.class_names[n], round(probability, 6))
 
 
 def model_inputs(
     trained: Trained, inputs: list[Any], invert: bool | None, on_error: OnError
 ) -> Iterator[tuple[str, np.ndarray]]:
-    framing, shape, inverted = trained.framing, trained.image_shape, 0
+    """Each image with its name, as the model takes it. With `invert` None, a picture is inverted if it needs that."""
 
     def every_picture() -> Iterator[Image.Image]:
         return (item for _, item in items(trained, inputs, lambda error: None) if isinstance(item, Image.Image))
 
-    shading, grounds = Shading(every_picture, framing.shading), list[np.ndarray]()
+    appearance, shape = trained.appearance, trained.image_shape
+    converter = GreyConverter(every_picture, appearance.grey_choices)
+    first_arrays: list[np.ndarray] = []
+    inverted = 0
     for name, item in items(trained, inputs, on_error):
         if isinstance(item, np.ndarray):
-            if invert is None and len(grounds) < LOOKED_AT:
-                grounds.append(item)
-            yield name, framing.apply(item, shape, bool(invert))
+            if invert is None and len(first_arrays) < LOOKED_AT:
+                first_arrays.append(item)
+            yield name, appearance.apply(item, shape, bool(invert))
             continue
         try:
-            grey = shading.grey(item, name)
+            grey = converter.convert(item, name)
         except InputError as error:
             on_error(error)
             continue
-        flip = framing.needs_inverting(grey) if invert is None else invert
-        if flip and invert is None and (inverted := inverted + 1) == 1:
+        is_opposite = invert is None and appearance.needs_inverting(grey)
+        if is_opposite:
+            inverted += 1
+        if is_opposite and inverted == 1:
             override = option("--invert no", "invert=False")
-            notice(f"{name} has the opposite ground to the training images: inverted. Override: {override}")
-        yield name, framing.prepare(grey, shape, flip)
-    framing.check_ground(grounds)
+            notice(f"{name} has the opposite background to the training images: inverted. Override: {override}")
+        yield name, appearance.prepare(grey, shape, invert or is_opposite)
+    appearance.check_background(first_arrays)
     if inverted > 1:
         notice(f"{inverted:,} pictures were inverted.")
 
@@ -105,9 +119,8 @@ def items(trained: Trained, inputs: list[Any], on_error: OnError) -> Iterator[tu
             elif isinstance(given, str | PathLike):
                 yield from read_input(trained, Path(given).expanduser(), on_error)
             else:
-                (rows,) = decode_all(
-                    [read_images(as_batch(given, trained), "x", None, None)], None, trained.framing.shading
-                )
+                batch = read_images(as_batch(given, trained), "x", labels=None, split=None)
+                (rows,) = decode_all([batch], adapt=None, known=trained.appearance.grey_choices)
                 yield from ((f"#{n + row}", image) for row, image in enumerate(rows.images))
         except InputError as error:
             on_error(error)
@@ -124,28 +137,34 @@ def as_batch(given: Any, trained: Trained) -> np.ndarray:
 def read_input(trained: Trained, path: Path, on_error: OnError) -> Iterator[tuple[str, np.ndarray | Image.Image]]:
     if not path.exists():
         raise InputError(f"{path} does not exist")
-    in_tar = members(File(path)) if TAR.fullmatch(path.name) and path.is_file() else None
-
-    def files() -> Iterable[File]:
-        return list_files(path, MAX_DEPTH) if in_tar is None else in_tar
-
-    if path.is_dir() or path.suffix.lower() == ".zip" or in_tar is not None:
-        # A table, such as their labels or the predictions being written, does not outrank the pictures beside it.
-        data = (
-            file for file in files() if form_of(file) not in ("pictures", None) and split_in(names_under(file, path))
-        )
-        are_pictures = "pictures" in map(form_of, files()) and all(
-            form_of(file) == "CSV" and is_narrow(file) for file in data
-        )
-        pictures: Iterable[File] = (file for file in files() if form_of(file) == "pictures")
-    else:
-        are_pictures, pictures = form_of(File(path)) in ("pictures", None), files()
-    if not are_pictures:
-        for rows in read_path(path, other_splits=False, shading=trained.framing.shading):
-            yield from ((f"{rows.origin}#{n}", image) for n, image in enumerate(trained.framing.upright(rows)))
+    pictures = picture_files(path)
+    if pictures is None:
+        for rows in read_path(path, other_splits=False, grey_choices=trained.appearance.grey_choices):
+            yield from ((f"{rows.origin}#{n}", image) for n, image in enumerate(trained.appearance.upright(rows)))
         return
     for file in pictures:
         try:
             yield str(file), open_file(file)
         except InputError as error:
             on_error(error)
+
+
+def picture_files(path: Path) -> Iterable[File] | None:
+    """The pictures at a path, or None if it is to be read as a data set. A folder is listed as it is read."""
+    in_tar = members(File(path)) if TAR.fullmatch(path.name) and path.is_file() else None
+
+    def files() -> Iterable[File]:
+        return list_files(path, MAX_DEPTH) if in_tar is None else in_tar
+
+    def is_a_splits_data(file: File) -> bool:
+        if form_of(file) in ("pictures", None) or not split_in(names_under(file, path)):
+            return False
+        # A narrow table, such as the labels or the predictions being written, is only about the pictures.
+        return not (form_of(file) == "CSV" and is_narrow(file))
+
+    is_single_file = not path.is_dir() and path.suffix.lower() != ".zip" and in_tar is None
+    if is_single_file:
+        return files() if form_of(File(path)) in ("pictures", None) else None
+    if "pictures" not in map(form_of, files()) or any(map(is_a_splits_data, files())):
+        return None
+    return (file for file in files() if form_of(file) == "pictures")

@@ -1,11 +1,11 @@
 """The labelled images that a run is scored on."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,28 +26,37 @@ from .trained import Trained
 
 
 def keep_test_set(folder: Path, images: ImageSet) -> None:
-    """Data from memory cannot be read again, so its run keeps the test rows, and the digests of the others."""
+    """Data from memory cannot be read again, so its run keeps the test images and the digests of the others."""
     test = {"x": images.test.images.numpy(), "y": images.test.labels.numpy()}
-    np.savez(content := io.BytesIO(), **test, trained_on=digests(images.train.images), of=images.fingerprint)  # type: ignore[arg-type]
+    content = io.BytesIO()
+    np.savez(content, **test, trained_on=digests(images.train.images), of=images.fingerprint)  # type: ignore[arg-type]
     write_atomically(folder / TEST_SET, content.getbuffer())
 
 
-def own_data(trained: Trained, folder: Path, config: Mapping[str, Any], download: bool) -> tuple[str, Split, Any]:
-    """The name and the test split of the run's data, and a function that gives the training images' digests."""
-    if (source := str(config.get("data.source"))) == IN_MEMORY:
-        if not (kept := read_test_set(folder, trained.fingerprint)):
+class OwnData(NamedTuple):
+    name: str
+    test: Split
+    training_digests: Callable[[], np.ndarray]  # a function, as they are not always needed
+
+
+def own_data(trained: Trained, folder: Path, config: Mapping[str, Any], download: bool) -> OwnData:
+    """The data that the run was made with."""
+    source = str(config.get("data.source"))
+    if source == IN_MEMORY:
+        kept = read_test_set(folder, trained.fingerprint)
+        if not kept:
             raise InputError(
                 f"{folder / TEST_SET} is missing, damaged or of other data, and the same train() call writes it again"
             )
         test = Split(torch.from_numpy(kept["x"]), torch.from_numpy(kept["y"]))
-        return "the data in memory", test, lambda: kept["trained_on"]
+        return OwnData("the data in memory", test, lambda: kept["trained_on"])
     # The folder may be a stranger's: its mirrors are not used, and its cache folder only if that is there.
     with hushed():
         whole = remembered_source(source, cache_of(config), download, None, fallback=False)
     images = keep_classes(whole, config.get("data.classes")).as_stored(trained.fingerprint)
     if images.fingerprint != trained.fingerprint:
         raise InputError(f"{source} no longer holds the images that the run was made with")
-    return images.name, images.test, lambda: digests(images.train.images)
+    return OwnData(images.name, images.test, lambda: digests(images.train.images))
 
 
 def cache_of(config: Mapping[str, Any]) -> str | None:
@@ -56,52 +65,67 @@ def cache_of(config: Mapping[str, Any]) -> str | None:
 
 
 def own_test_set(trained: Trained, folder: Path, config: Mapping[str, Any]) -> tuple[str, Split, int | None]:
+    """The name of the run's data, its test split, and how many of those images are copies of training images."""
     try:
-        name, test, trained_on = own_data(trained, folder, config, bool(config.get("data.download", True)))
+        data = own_data(trained, folder, config, bool(config.get("data.download", True)))
     except InputError as error:
         advice = f"Name the test data with {option('--data', 'run.evaluate(data)')}."
         raise InputError(f"the test data cannot be read: {error}. {advice}") from error
-    return name, test, None if name in NAMED_SOURCES else warn_of_copies(trained_on(), test.images, name)
+    if data.name in NAMED_SOURCES:
+        return data.name, data.test, None
+    return data.name, data.test, warn_of_copies(data.training_digests(), data.test.images, data.name)
 
 
 def other_test_set(
     trained: Trained, folder: Path, config: Mapping[str, Any], data: Any
 ) -> tuple[str, Split, int | None]:
-    """The data's test split if it has one, and else all of it. Pictures are prepared as for predicting."""
+    """Like `own_test_set`, for the data that the user names."""
     try:
-        trained_on = own_data(trained, folder, config, download=False)[2]()
+        trained_on = own_data(trained, folder, config, download=False).training_digests()
     except InputError as error:
         trained_on = None
         notice(f"Copies of training images among the test images cannot be looked for: {error}.")
-    known = set(() if trained_on is None else trained_on.tolist())
-
-    def adapt(grey: np.ndarray) -> np.ndarray:
-        plain = fit(shrink_photo(grey), trained.image_shape)  # as for training, so that a copy is known for one
-        is_copy = digests(torch.from_numpy(plain.copy())[None])[0] in known
-        return plain if is_copy else trained.framing.prepare(grey, trained.image_shape)
 
     if isinstance(data, str) and data in NAMED_SOURCES:
-        images = load_source(data, cache_of(config), bool(config.get("data.download", True)), fallback=False)
-        images = keep_classes(images, config.get("data.classes"))
-        if images.image_shape != trained.image_shape or list(images.class_labels) != trained.class_labels:
-            raise InputError(f"{data} has another image size or other classes than the model")
-        name, test = images.name, images.test
+        name, test = named_test_set(trained, config, data)
     else:
-        if isinstance(data, str | PathLike):
-            parts = read_path(Path(data).expanduser(), other_splits=False, adapt=adapt, shading=trained.framing.shading)
-        else:
-            parts = decode_all(read_splits(data), adapt, trained.framing.shading)
-        labelled = [part for part in parts if part.labels is not None] or parts
-        tests, vals = ([part for part in labelled if part.split == split] for split in ("test", "val"))
-        rows = join(tests or vals or labelled)
+        rows = read_test_rows(trained, data, trained_on)
         if config.get("data.classes"):
             rows = of_kept_classes(rows, trained)
-        trained.framing.check_ground(rows.images)
+        trained.appearance.check_background(rows.images)
         check_same_size(rows, trained.image_shape, "the model")
         assert rows.labels is not None
         labels = class_positions(rows.labels, trained.class_names, trained.class_labels, rows.origin)
-        name, test = rows.origin, Split(torch.from_numpy(trained.framing.upright(rows)), labels)
+        name, test = rows.origin, Split(torch.from_numpy(trained.appearance.upright(rows)), labels)
     return name, test, None if trained_on is None else warn_of_copies(trained_on, test.images, name)
+
+
+def named_test_set(trained: Trained, config: Mapping[str, Any], source: str) -> tuple[str, Split]:
+    images = load_source(source, cache_of(config), bool(config.get("data.download", True)), fallback=False)
+    images = keep_classes(images, config.get("data.classes"))
+    if images.image_shape != trained.image_shape or list(images.class_labels) != trained.class_labels:
+        raise InputError(f"{source} has another image size or other classes than the model")
+    return images.name, images.test
+
+
+def read_test_rows(trained: Trained, data: Any, trained_on: np.ndarray | None) -> Rows:
+    """The data's test split if it has one, and else all of it. Pictures are prepared as for predicting."""
+    known = set() if trained_on is None else set(trained_on.tolist())
+
+    def adapt(grey: np.ndarray) -> np.ndarray:
+        plain = fit(shrink_photo(grey), trained.image_shape)  # as for training, so that a copy is recognised
+        is_copy = digests(torch.from_numpy(plain.copy())[None])[0] in known
+        return plain if is_copy else trained.appearance.prepare(grey, trained.image_shape)
+
+    choices = trained.appearance.grey_choices
+    if isinstance(data, str | PathLike):
+        parts = read_path(Path(data).expanduser(), other_splits=False, adapt=adapt, grey_choices=choices)
+    else:
+        parts = decode_all(read_splits(data), adapt, choices)
+    labelled = [part for part in parts if part.labels is not None] or parts
+    test_parts = [part for part in labelled if part.split == "test"]
+    val_parts = [part for part in labelled if part.split == "val"]
+    return join(test_parts or val_parts or labelled)
 
 
 def of_kept_classes(rows: Rows, trained: Trained) -> Rows:

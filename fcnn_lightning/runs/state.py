@@ -33,11 +33,12 @@ from .folder import (
 )
 
 RESULT_KEYS = ("dataset", "device", "precision", "execution", "epochs", "updates", "train_seconds", "test_accuracy")
+Kind = Literal["new", "unfinished", "diverged", "finished"]
 
 
 @dataclass(frozen=True)
 class State:
-    kind: Literal["new", "unfinished", "diverged", "finished"] = "new"
+    kind: Kind = "new"
     manifest: dict[str, Any] | None = None  # what run.json should hold
     checkpoint: dict[str, Any] | None = None  # with shapes in place of its tensors
     result: dict[str, Any] | None = None  # only that of the checkpoint's weights
@@ -47,60 +48,92 @@ class State:
 
     @property
     def identity(self) -> dict[str, Any] | None:
-        return self.checkpoint[RUN_KEY]["identity"] if self.checkpoint else self.manifest and self.manifest["identity"]
+        if self.checkpoint:
+            return self.checkpoint[RUN_KEY]["identity"]
+        return self.manifest["identity"] if self.manifest else None
 
 
 def state_of(folder: Path) -> State:
     """Reads only. What a faulty file should hold is taken from the checkpoint."""
-    manifest, result = read_record(folder / MANIFEST, "identity", "dataset"), read_record(folder / RESULT, *RESULT_KEYS)
-    config, rows = read_config(folder / CONFIG), read_rows(folder / METRICS)
+    manifest = read_record(folder / MANIFEST, "identity", "dataset")
+    result = read_record(folder / RESULT, *RESULT_KEYS)
+    config = read_config(folder / CONFIG)
+    rows = read_rows(folder / METRICS)
     if not has_content(folder / CHECKPOINT):
-        if (
-            result
-            and result.get("weights_dropped")
-            and manifest
-            and config
-            and any("test/acc" in r for r in rows or [])
-        ):
-            return State("finished", manifest, None, result, config, rows or [])  # by a sweep with `keep: best`
-        kind: Any = "diverged" if (folder / DIVERGED).exists() else "unfinished" if manifest or result else "new"
-        lost = {CHECKPOINT: "is missing or empty", RESULT: "has no weights to go with it"} if result else {}
-        return State(kind, manifest, None, None, config or {}, rows or [], lost)
+        return state_without_checkpoint(folder, manifest, result, config or {}, rows or [])
 
     checkpoint = read_checkpoint(folder / CHECKPOINT, tensors=False)
     record, faults = checkpoint[RUN_KEY], {}
 
     def fault(name: str, otherwise: str = f"does not match {CHECKPOINT}") -> None:
         path = next(folder.glob(f"{name}*"), folder / name) if name == EVENTS else folder / name
-        faults[name] = "is missing" if not path.exists() else otherwise if has_content(path) else "is empty"
+        if not path.exists():
+            faults[name] = "is missing"
+        else:
+            faults[name] = otherwise if has_content(path) else "is empty"
 
-    if not (manifest and steady(manifest["identity"]) == steady(record["identity"])):
+    if not manifest or steady(manifest["identity"]) != steady(record["identity"]):
         manifest = {"identity": record["identity"], "dataset": checkpoint[DATA_KEY]["name"]}
         fault(MANIFEST)
-    stored = settings_in(checkpoint)
-    decisive = [key for key in stored if key.startswith("model.") or key in steady(record["identity"])]
-    if not (
-        config
-        and all(config.get(key, stored[key]) == stored[key] for key in decisive if key not in ("model.fused", "net"))
-    ):
-        config = stored
+    if not config or not config_matches(config, checkpoint):
+        config = settings_in(checkpoint)
         fault(CONFIG)
-    belongs = record["finished"] and result and result["updates"] == checkpoint["global_step"]
-    if not (belongs and result and result.get("checksum") == record.get("checksum")):
+    if not result or not result_matches(result, checkpoint):
         if record["finished"] or (folder / RESULT).exists():
             fault(RESULT, f"is not the result of the weights in {CHECKPOINT}")
         result = None
     points = checkpoint["callbacks"]["Recorder"]["points"]
-    is_whole = rows is not None and [row["time"] for row in rows[: len(points)]] == [point["time"] for point in points]
-    if not (is_whole and (not result or any("test/acc" in row for row in rows or []))):
+    if rows is None or not rows_match(rows, points, finished=bool(result)):
         rows = with_closing_points(points, result)
         fault(METRICS, f"is cut off or older than {CHECKPOINT}")
     if not has_whole_events(folder, finished=bool(result)):
         fault(EVENTS, f"is cut off or older than {CHECKPOINT}")
     if config.get("data.source") == IN_MEMORY and not read_test_set(folder, checkpoint[DATA_KEY]["fingerprint"]):
         fault(TEST_SET, f"is damaged, or holds other images than {CHECKPOINT} was made with")
-    kind = "finished" if result else "diverged" if (folder / DIVERGED).exists() else "unfinished"
-    return State(kind, manifest, checkpoint, result, config, rows or [], faults)
+
+    kind: Kind = "diverged" if (folder / DIVERGED).exists() else "unfinished"
+    return State("finished" if result else kind, manifest, checkpoint, result, config, rows, faults)
+
+
+def state_without_checkpoint(
+    folder: Path,
+    manifest: dict[str, Any] | None,
+    result: dict[str, Any] | None,
+    config: dict[str, Any],
+    rows: list[Point],
+) -> State:
+    was_dropped = result and result.get("weights_dropped")  # by a sweep with `keep: best`
+    if was_dropped and manifest and config and has_test_score(rows):
+        return State("finished", manifest, None, result, config, rows)
+    kind: Kind = "unfinished" if manifest or result else "new"
+    if (folder / DIVERGED).exists():
+        kind = "diverged"
+    faults = {CHECKPOINT: "is missing or empty", RESULT: "has no weights to go with it"} if result else {}
+    return State(kind, manifest, None, None, config, rows, faults)
+
+
+def config_matches(config: dict[str, Any], checkpoint: dict[str, Any]) -> bool:
+    """In the settings that decide what is trained."""
+    stored = settings_in(checkpoint)
+    identity = steady(checkpoint[RUN_KEY]["identity"])
+    decisive = {key for key in stored if key.startswith("model.") or key in identity} - {"model.fused", "net"}
+    return all(config[key] == stored[key] for key in decisive if key in config)
+
+
+def result_matches(result: dict[str, Any], checkpoint: dict[str, Any]) -> bool:
+    record = checkpoint[RUN_KEY]
+    is_of_these_weights = result.get("checksum") == record.get("checksum")
+    return record["finished"] and result["updates"] == checkpoint["global_step"] and is_of_these_weights
+
+
+def rows_match(rows: list[Point], points: list[Point], finished: bool) -> bool:
+    """Whether metrics.csv starts with the checkpoint's points, and in a finished run reaches the test score."""
+    has_all_points = [row["time"] for row in rows[: len(points)]] == [point["time"] for point in points]
+    return has_all_points and (has_test_score(rows) or not finished)
+
+
+def has_test_score(rows: list[Point]) -> bool:
+    return any("test/acc" in row for row in rows)
 
 
 def has_content(path: Path) -> bool:
@@ -117,7 +150,7 @@ def read_test_set(folder: Path, fingerprint: str) -> dict[str, np.ndarray] | Non
 
 
 def steady(identity: dict[str, Any]) -> dict[str, Any]:
-    """Without the precision, which may change between sittings."""
+    """Without the precision, which may change from one launch of a run to the next."""
     return {key: value for key, value in identity.items() if key != "trainer.precision"}
 
 
@@ -141,7 +174,8 @@ def read_config(path: Path) -> dict[str, Any] | None:
 
 def read_rows(path: Path) -> list[Point] | None:
     with suppress(OSError, ValueError, TypeError, csv.Error):
-        if (text := path.read_bytes().decode("utf-8-sig")).startswith("step,epoch,time,") and text.endswith("\n"):
+        text = path.read_bytes().decode("utf-8-sig")
+        if text.startswith("step,epoch,time,") and text.endswith("\n"):
             rows = [
                 {tag: float(cell) for tag, cell in row.items() if cell} for row in csv.DictReader(io.StringIO(text))
             ]
@@ -150,12 +184,15 @@ def read_rows(path: Path) -> list[Point] | None:
 
 
 def with_closing_points(points: list[Point], result: dict[str, Any] | None) -> list[Point]:
-    """The test set, and at times the validation rows, are scored after the last checkpoint."""
+    """The test set, and at times the validation set, are scored after the last checkpoint."""
     if not result:
         return points
     end = {"step": result["updates"], "epoch": result["epochs"] - 1, "time": points[-1]["time"]}
-    missed = result["val_accuracy"] is not None and not any("val/acc" in p and p["step"] == end["step"] for p in points)
-    return [*points, *[end | {"val/acc": result["val_accuracy"]}] * missed, end | {"test/acc": result["test_accuracy"]}]
+    closing = [end | {"test/acc": result["test_accuracy"]}]
+    has_last_validation = any("val/acc" in point and point["step"] == end["step"] for point in points)
+    if result["val_accuracy"] is not None and not has_last_validation:
+        closing.insert(0, end | {"val/acc": result["val_accuracy"]})
+    return [*points, *closing]
 
 
 def has_whole_events(folder: Path, finished: bool) -> bool:

@@ -97,7 +97,7 @@ class StoredRun:
         return score(self.trained, *other_test_set(self.trained, self.path, self.config, data))
 
     def predict(self, inputs: Any, top_k: int = 1, invert: bool | str | None = None) -> list[Prediction]:
-        """Classify paths, arrays, tensors or PIL images. `invert` overrides the detection of a light ground."""
+        """Classify paths, arrays, tensors or PIL images. `invert` overrides the detection of a light background."""
         return list(predictions(self.trained, inputs, top_k, invert))
 
     def export(self, output: str | Path, format: str | None = None) -> Path:

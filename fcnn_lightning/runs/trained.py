@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..console import notice, option
-from ..data.framing import Framing
+from ..data.appearance import Appearance
 from ..errors import InputError
 from ..model.own_net import NetMaker, OwnNet, describe, make_own
 from ..model.predicting import Model
@@ -23,7 +23,7 @@ class Trained:
     image_shape: tuple[int, int]
     class_names: list[str]
     class_labels: list[int]
-    framing: Framing
+    appearance: Appearance
     fingerprint: str
 
     @classmethod
@@ -41,7 +41,8 @@ class Trained:
             model.load_state_dict({name: value for name, value in weights.items() if not name.startswith("locality.")})
             classes = data["class_names"], data["class_labels"]
             model.eval().requires_grad_(False)
-            return cls(model, tuple(h["image_shape"]), *classes, Framing(**data["framing"]), data["fingerprint"])
+            appearance = Appearance.from_stored(data["framing"])
+            return cls(model, tuple(h["image_shape"]), *classes, appearance, data["fingerprint"])
         except (KeyError, TypeError, RuntimeError) as error:
             problem = "does not hold a whole model" if net is None else "holds the weights of another net than this"
             raise InputError(f"the checkpoint {path} {problem}: {' '.join(str(error).split())[:300]}") from error

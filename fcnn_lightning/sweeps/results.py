@@ -47,7 +47,8 @@ class Sweep(Comparison):
             elif (folder / FAILED).exists():
                 group.missing["failed"] += 1
                 notes.append(
-                    f"{folder.name} failed, and is tried again next time: {(folder / FAILED).read_text().strip()}"
+                    f"{folder.name} failed, and is tried again next time: "
+                    + (folder / FAILED).read_text(encoding="utf-8", errors="replace").strip()
                 )
             else:
                 group.missing["diverged" if state.kind == "diverged" else "unfinished"] += 1

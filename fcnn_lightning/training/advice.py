@@ -12,7 +12,7 @@ from .timetable import Timetable
 FEW_UPDATES = 50
 ENOUGH_UPDATES = 100
 BLOWN_UP = 3  # times the loss of guessing
-SGD_RATE = 0.01  # from here up, a rate is meant for SGD
+SGD_RATE = 0.01  # from here up, a learning rate is meant for SGD
 
 
 def if_too_few_updates(settings: Settings, timetable: Timetable) -> str | None:
@@ -51,13 +51,18 @@ def doubts_about(images: ImageSet) -> str:
 
 
 def if_unsteady(points: Sequence[Point], images: ImageSet) -> str | None:
-    """A rate that is a little too high wrecks the first layer without ever making the loss infinite."""
+    """A learning rate that is a little too high wrecks the first layer without ever making the loss infinite."""
     losses = [(point["train/loss"], point["step"]) for point in points if "train/loss" in point]
-    if not losses or (peak := max(losses))[0] <= max(BLOWN_UP * math.log(len(images.class_names)), losses[0][0]):
+    if not losses:
+        return None
+    first_loss, _ = losses[0]
+    peak_loss, peak_update = max(losses)
+    loss_of_guessing = math.log(len(images.class_names))
+    if peak_loss <= max(BLOWN_UP * loss_of_guessing, first_loss):
         return None
     return (
-        f"WARNING: the training loss shot up to {peak[0]:.3g} near update {peak[1]:,.0f}, which costs accuracy. "
-        f"{doubts_about(images)}Halve model.lr. A smaller batch or a larger net needs a lower rate."
+        f"WARNING: the training loss shot up to {peak_loss:.3g} near update {peak_update:,.0f}, which costs accuracy. "
+        f"{doubts_about(images)}Halve model.lr. A smaller batch or a larger net needs a lower learning rate."
     )
 
 
@@ -65,7 +70,8 @@ def if_guessing(accuracy: float, images: ImageSet) -> str | None:
     """Allows for the luck of a net that guesses: two standard errors."""
     counts = images.test.labels.bincount()
     share = int(counts.max()) / len(images.test)
-    if accuracy > share + min(0.03, 2 * math.sqrt(share * (1 - share) / len(images.test))):
+    standard_error = math.sqrt(share * (1 - share) / len(images.test))
+    if accuracy > share + min(0.03, 2 * standard_error):
         return None
     data_advice = doubts_about(images) or (
         "Check that the data is grey pictures that fill 0-255 or 0-1, not a table, and that each has its own class "

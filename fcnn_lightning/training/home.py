@@ -4,9 +4,8 @@ import glob
 import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
-from shlex import quote
 
-from ..console import notice, option
+from ..console import notice, option, shell_quoted
 from ..data.images import ImageSet
 from ..data.sources import IN_MEMORY
 from ..errors import InputError
@@ -67,7 +66,7 @@ class Home:
             return ""
         call, flag = (
             f"Run.open({str(self.folder)!r}).extend({more})",
-            f"--ckpt_path {quote(str(self.folder / CHECKPOINT))}",
+            f"--ckpt_path {shell_quoted(self.folder / CHECKPOINT)}",
         )
         return f" To train this one for longer, {option(f'add {flag} too, or in Python call {call}', f'call {call}')}."
 

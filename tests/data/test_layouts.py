@@ -197,7 +197,7 @@ def test_what_is_not_read_is_refused_for_its_true_cause(write, message, splits):
 
 
 @pytest.mark.parametrize("layout", ["12 bits in 16", "cut-outs"])
-def test_one_dark_picture_gets_the_scale_and_the_ground_of_the_training_set(layout, splits):
+def test_one_dark_picture_gets_the_pixel_range_and_the_background_of_the_training_set(layout, splits):
     for name, split in zip(NAMES, splits):
         LAYOUTS[layout](name, *split)
     run, dark = train("cpu", SMALL | {"data.source": "d"}), splits[1][0][:1] // 5

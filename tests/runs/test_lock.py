@@ -1,7 +1,7 @@
 import errno
-import fcntl
 import os
 import socket
+import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,9 +14,12 @@ from fcnn_lightning.runs import lock
 
 from ..commands import forks, wait_for
 
+HOST = socket.gethostname()
+
 
 def without_locks():
-    return patch.object(fcntl, "lockf", side_effect=OSError(errno.ENOLCK, "No locks available"))
+    function = "msvcrt.locking" if sys.platform == "win32" else "fcntl.lockf"
+    return patch(function, side_effect=OSError(errno.ENOLCK, "No locks available"))
 
 
 def hold(folder, has_locks):
@@ -44,7 +47,7 @@ def test_a_live_owner_keeps_others_out_and_a_dead_one_does_not(has_locks, tmp_pa
     assert not (tmp_path / ".lock").exists()
 
 
-@pytest.mark.parametrize("owner", ["another-machine 1 7", f"{socket.gethostname()} 1 7", "garbage"])
+@pytest.mark.parametrize("owner", ["another-machine 1 7", f"{HOST} 1 7", f"{HOST} {2**70} 7", "garbage"])
 def test_a_silent_owner_is_replaced_even_if_its_pid_is_in_use(owner, monkeypatch):
     monkeypatch.setattr(lock, "SILENT_SECONDS", 0.3)
     Path(".lock").write_text(owner)

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from torch.utils.data import TensorDataset
 
 from fcnn_lightning import InputError, train
-from fcnn_lightning.data.framing import Framing
+from fcnn_lightning.data.appearance import Appearance
 from fcnn_lightning.data.sources import load_source
 
 from ..commands import call, python
@@ -118,16 +118,16 @@ def test_inversion_is_announced_and_can_be_overridden(run, known, capsys):
 
 
 def test_a_model_of_dark_subjects_inverts_the_other_way(known):
-    framing = Framing.of(255 - known[0])
-    assert framing.needs_inverting(known[0][0]) and not framing.needs_inverting(255 - known[0][0])
+    appearance = Appearance.of(255 - known[0])
+    assert appearance.needs_inverting(known[0][0]) and not appearance.needs_inverting(255 - known[0][0])
 
 
 @pytest.mark.full_data
 def test_no_test_image_is_taken_for_an_inverted_one():
     images = load_source("fashion-mnist", download=False).test.images.numpy()
-    framing = Framing.of(images[:200])
-    assert not any(map(framing.needs_inverting, images))
-    assert np.mean([framing.needs_inverting(image) for image in 255 - images]) > 0.995
+    appearance = Appearance.of(images[:200])
+    assert not any(map(appearance.needs_inverting, images))
+    assert np.mean([appearance.needs_inverting(image) for image in 255 - images]) > 0.995
 
 
 def test_unreadable_files_are_named_and_the_rest_predicted(run, known):
@@ -181,4 +181,4 @@ def test_invert_takes_the_flags_words_and_an_inverted_array_gets_a_warning(run, 
     with pytest.raises(InputError, match="auto, yes or no"):
         run.predict(pictures, invert="never")
     run.predict(~images), run.evaluate((~images, sample.test.labels[:20]))
-    assert capsys.readouterr().err.count("opposite ground") == 2
+    assert capsys.readouterr().err.count("opposite background") == 2

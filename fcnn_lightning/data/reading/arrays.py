@@ -19,7 +19,8 @@ from .values import Pixels, parse_labels, square_side
 
 
 def read(images: File, labels: File | None, split: str | None) -> Rows | Undecoded:
-    pixels, numbers = read_array(images, 3), read_array(labels, 1) if labels else None
+    pixels = read_array(images, 3)
+    numbers = read_array(labels, 1) if labels else None
     if numbers is not None and numbers.shape[:1] != pixels.shape[:1]:
         raise InputError(
             f"{images} has {len(np.atleast_1d(pixels)):,} images, but {labels} has the shape {numbers.shape}"
@@ -30,7 +31,8 @@ def read(images: File, labels: File | None, split: str | None) -> Rows | Undecod
 def read_header(stream: IO[bytes], file: File) -> tuple[tuple[int, ...], np.dtype]:
     try:
         version = npy.read_magic(stream)
-        shape, _, dtype = (npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0)(stream)
+        read_rest = npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read_rest(stream)
     except ValueError as error:
         raise InputError(f"{file} cannot be read: {error}") from error
     return shape, dtype
@@ -63,11 +65,7 @@ def read_array(file: File, dimensions: int) -> np.ndarray:
 
 def as_rows(where: str, array: np.ndarray, labels: np.ndarray | None, split: str | None) -> Rows | Undecoded:
     """Images as (n, pixels), (n, height, width), or with 1, 3 or 4 channels first or last."""
-    if array.ndim == 4 and array.shape[1] in (1, 3, 4) and array.shape[3] not in (1, 3, 4):
-        array = np.moveaxis(array, 1, 3)
-    array = (
-        array[..., 0] if array.shape[3:] == (1,) else array[:, 0] if array.ndim == 4 and array.shape[1] == 1 else array
-    )
+    array = with_channels_last(array)
     if array.ndim < 2 or array.shape[3:] not in ((), (3,), (4,)) or array.dtype.kind not in "buif" or not array.size:
         expected = "(n, height, width), (n, pixels), or with 1, 3 or 4 channels"
         raise InputError(
@@ -89,6 +87,17 @@ def as_rows(where: str, array: np.ndarray, labels: np.ndarray | None, split: str
         return Image.fromarray(array[row]), f"{where}[{row}]"
 
     return Undecoded(where, len(array), picture, labels, split, doubts=doubts)
+
+
+def with_channels_last(array: np.ndarray) -> np.ndarray:
+    """A single channel loses its axis."""
+    if array.ndim != 4:
+        return array
+    if array.shape[1] in (1, 3, 4) and array.shape[3] not in (1, 3, 4):
+        array = np.moveaxis(array, 1, 3)
+    if array.shape[3] == 1:
+        return array[..., 0]
+    return array[:, 0] if array.shape[1] == 1 else array
 
 
 def as_labels(array: np.ndarray, where: str) -> np.ndarray | None:

@@ -37,9 +37,13 @@ def join(parts: Sequence[Rows]) -> Rows:
         check_same_size(part, parts[0].images.shape[1:], parts[0].origin)
     if len(parts) == 1:
         return parts[0]
-    images, labels = (np.concatenate([getattr(part, key) for part in parts]) for key in ("images", "labels"))
-    origin, doubts = ", ".join(part.origin for part in parts), tuple(doubt for part in parts for doubt in part.doubts)
-    return replace(parts[0], origin=origin, images=images, labels=labels, doubts=doubts)
+    return replace(
+        parts[0],
+        origin=", ".join(part.origin for part in parts),
+        images=np.concatenate([part.images for part in parts]),
+        labels=np.concatenate([np.asarray(part.labels) for part in parts]),
+        doubts=tuple(doubt for part in parts for doubt in part.doubts),
+    )
 
 
 def check_same_size(rows: Rows, shape: Sequence[int], owner: str) -> None:
@@ -66,15 +70,18 @@ def voice_doubts(train: Rows, test_parts: Sequence[Rows]) -> tuple[str, ...]:
     """Say what suggests that this is not a set of grey pictures with classes."""
     assert train.labels is not None
     found = [*train.doubts, if_faint(train.images, "training"), if_not_pictures(train.images)]
-    found += [if_faint(part.images, "test") for part in test_parts[:1]]
-    found += [] if train.names else [if_quantities(train.labels)]
+    if test_parts:
+        found.append(if_faint(test_parts[0].images, "test"))
+    if not train.names:
+        found.append(if_quantities(train.labels))
     doubts = tuple(doubt for doubt in dict.fromkeys(found) if doubt)
     if doubts:
         notice("\n".join([*(f"WARNING: {doubt}" for doubt in doubts), OTHER_DATA]))
     return doubts
 
 
-def assemble(name: str, parts: Sequence[Rows], class_names: Sequence[str] = ()) -> ImageSet:
+def choose_splits(parts: Sequence[Rows]) -> tuple[list[Rows], list[Rows]]:
+    """The parts to train on and those to test on. Parts come in the order train, test, val."""
     train_parts = [part for part in parts if part.split in ("train", None)] or list(parts[:1])
     spare = [part for part in parts if all(part is not used for used in train_parts)]
     for part in spare:
@@ -83,7 +90,12 @@ def assemble(name: str, parts: Sequence[Rows], class_names: Sequence[str] = ()) 
     spare = [part for part in spare if part.labels is not None]
     test_parts = [part for part in spare if part.split == spare[0].split]
     for part in spare[len(test_parts) :]:
-        notice(f"Leaving {part.origin} aside: validation rows are drawn from the training rows.")
+        notice(f"Leaving {part.origin} aside: validation images are drawn from the training images.")
+    return train_parts, test_parts
+
+
+def assemble(name: str, parts: Sequence[Rows], class_names: Sequence[str] = ()) -> ImageSet:
+    train_parts, test_parts = choose_splits(parts)
     train = join(train_parts)
     names, numbers = find_classes(train)
     doubts = () if class_names else voice_doubts(train, test_parts)  # a named set is known to be sound
@@ -103,9 +115,10 @@ def assemble(name: str, parts: Sequence[Rows], class_names: Sequence[str] = ()) 
         name, class_names = "fashion-mnist", FASHION_CLASSES
     elif not class_names:
         warn_of_copies(digests(splits[0].images), splits[1].images, name)
-    if transposed := bool(EMNIST.search(train.origin)):
+    transposed = bool(EMNIST.search(train.origin))
+    if transposed:
         notice(
             "EMNIST is stored transposed, and is trained as it is. evaluate and predict turn upright pictures to "
             "match; transpose them yourself for run.model, for an export, and in arrays."
         )
-    return ImageSet(name, origin, *splits, tuple(class_names) or names, numbers, train.shading, transposed, doubts)
+    return ImageSet(name, origin, *splits, tuple(class_names) or names, numbers, train.grey_choices, transposed, doubts)

@@ -41,7 +41,9 @@ def places(wanted: PublicSet, root: Path, names: Sequence[str] = FILES) -> Itera
     ours = root / wanted.folder
     for folder in (ours / "raw", ours / "verified", root / wanted.name, root, SYSTEM_FOLDER / wanted.name):
         for name in names:
-            yield from (folder / name, folder / f"{name}.gz") if wanted.of_content else (folder / f"{name}.gz",)
+            if wanted.of_content:  # other checksums are of the gzipped file
+                yield folder / name
+            yield folder / f"{name}.gz"
 
 
 def obtain(name: str, wanted: PublicSet, root: Path, mirrors: list[str] | None) -> tuple[np.ndarray, Path]:
@@ -62,7 +64,8 @@ def obtain(name: str, wanted: PublicSet, root: Path, mirrors: list[str] | None) 
 
     def accept(content: bytes) -> np.ndarray:
         with tempfile.TemporaryDirectory() as scratch:
-            (path := Path(scratch, f"{name}.gz")).write_bytes(content)
+            path = Path(scratch, f"{name}.gz")
+            path.write_bytes(content)
             array = read_checked(path, wanted, name)
         try:
             write_atomically(ours[0] / f"{name}.gz", content)  # so two first starts at once need no lock

@@ -13,6 +13,7 @@ from .values import as_number, is_square, square_side
 LABEL = re.compile(r"labels?|class(es)?|target|category|y")
 INDEX = re.compile(r"|unnamed: ?\d+|id|index|row")
 PIXEL = re.compile(r"(?:pixel|px|p)[ _-]?(\d+)")
+SPACED_PIXELS = re.compile(r"( +\d[\d.]*){16}")
 
 
 @dataclass(frozen=True)
@@ -27,14 +28,16 @@ class Layout:
 
 def find_layout(lines: Sequence[Line], file: object) -> Layout:
     lines = lines[:HEAD_LINES]
-    if packed := next((number for number, line in lines if re.search(r"( +\d[\d.]*){16}", line[:2000])), None):
-        advice = "Give each pixel a column of its own, and keep only the label's column besides."
-        raise InputError(f"{file}, line {packed}: the pixels are separated by spaces, in one cell. {advice}")
+    for number, line in lines:
+        if SPACED_PIXELS.search(line[:2000]):
+            advice = "Give each pixel a column of its own, and keep only the label's column besides."
+            raise InputError(f"{file}, line {number}: the pixels are separated by spaces, in one cell. {advice}")
     head = find_head(lines)
     first, *body = head.rows
     where = f"{file}, line {lines[head.titles][0]}"
 
-    if 2 * sum(as_number(cell) is None for cell in first) > len(first) or any(map(LABEL.fullmatch, lower(first))):
+    is_mostly_words = sum(as_number(cell) is None for cell in first) > len(first) / 2
+    if is_mostly_words or any(map(LABEL.fullmatch, lower(first))):
         label, pixels = named_columns(lower(first), body, where)
         is_guessed = label is not None and first[label].isdecimal()
         return Layout(head.delimiter, head.titles + 1, len(first), label, pixels, is_guessed)
@@ -62,7 +65,9 @@ def named_columns(names: list[str], rows: list[list[str]], where: str) -> tuple[
     pixels = [n for _, n in numbered] or others
     square_side(len(pixels), where)
     rest = set(others) - set(pixels)
-    return rest.pop() if label is None and len(rest) == 1 else label, pixels
+    if label is None and len(rest) == 1:
+        label = rest.pop()
+    return label, pixels
 
 
 def unnamed_columns(columns: Sequence[int], rows: list[list[str]], where: str) -> tuple[int | None, list[int]]:
@@ -72,8 +77,10 @@ def unnamed_columns(columns: Sequence[int], rows: list[list[str]], where: str) -
 
     if is_square(len(columns)):
         return None, columns
-    if is_square(len(columns) - 2) and len({row[columns[0]] for row in rows}) in (len(rows), 1):
-        columns = columns[1:]
+    if is_square(len(columns) - 2):
+        distinct = len({row[columns[0]] for row in rows})
+        if distinct in (len(rows), 1):  # an index, or an empty column
+            columns = columns[1:]
     square_side(len(columns) - 1, where)
     return columns[0], columns[1:]
 
@@ -86,8 +93,10 @@ def settle_label(layout: Layout, lines: Iterable[str]) -> Layout:
     assert layout.label is not None
     first, last = Counter[str](), Counter[str]()
     for line in lines:
-        first[line.split(layout.delimiter, layout.label + 1)[: layout.label + 1][-1].strip()] += 1
-        last[line.rstrip(f"{layout.delimiter} \n").rpartition(layout.delimiter)[2].strip()] += 1
+        up_to_label = line.split(layout.delimiter, layout.label + 1)[: layout.label + 1]
+        _, _, last_cell = line.rstrip(f"{layout.delimiter} \n").rpartition(layout.delimiter)
+        first[up_to_label[-1].strip()] += 1
+        last[last_cell.strip()] += 1
 
     def is_plain(values: Counter[str]) -> bool:
         return max(values.values(), default=0) > 0.9 * values.total()

@@ -57,9 +57,8 @@ def filled_lines(content: bytes) -> list[Line]:
 
 def split_cells(line: str, delimiter: str) -> list[str]:
     """A line's cells, without the empty ones that spreadsheets add at the end."""
-    cells = [
-        cell.strip() for cell in next(csv.reader([line.strip("\r\n")], delimiter=delimiter, skipinitialspace=True))
-    ]
+    reader = csv.reader([line.strip("\r\n")], delimiter=delimiter, skipinitialspace=True)
+    cells = [cell.strip() for cell in next(reader)]
     while cells and not cells[-1]:
         cells.pop()
     return cells

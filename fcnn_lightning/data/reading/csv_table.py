@@ -17,7 +17,8 @@ BLOCK_PIXELS = 2**19
 
 
 def read(file: File, split: str | None) -> Rows:
-    if not (lines := filled_lines(read_bytes(file))):
+    lines = filled_lines(read_bytes(file))
+    if not lines:
         raise InputError(f"{file} holds no images")
 
     def locate(row: int) -> str:
@@ -31,9 +32,11 @@ def read(file: File, split: str | None) -> Rows:
             layout = settle_label(layout, (text for _, text in body))
             notice(f"{file} has no column names: column {(layout.label or 0) + 1} is taken as the label.")
         check_pixel_count(file, len(body) * len(layout.pixels))
-        for start in range(0, len(body), size := 1 + BLOCK_PIXELS // layout.width):
-            labels += [label_of(line, layout, file) for line in body[start : start + size]]
-            pixels.add(parse_pixels(body[start : start + size], layout, file))
+        block_lines = 1 + BLOCK_PIXELS // layout.width
+        for start in range(0, len(body), block_lines):
+            block = body[start : start + block_lines]
+            labels += [label_of(line, layout, file) for line in block]
+            pixels.add(parse_pixels(block, layout, file))
     side = square_side(len(layout.pixels), file)
     images = pixels.collected().reshape(-1, side, side)
     return Rows(str(file), images, parse_labels(labels, locate), split, doubts=pixels.doubts())
@@ -70,7 +73,8 @@ def parse_slowly(line: Line, layout: Layout, file: File) -> list[float]:
     cells = split_cells(line[1], layout.delimiter) + [""] * layout.width
     values = []
     for n, column in enumerate(layout.pixels, 1):
-        if (value := as_number(cells[column])) is None:
+        value = as_number(cells[column])
+        if value is None:
             raise InputError(f"{file}, line {line[0]}: pixel {n} is {cells[column][:20]!r}, not a number 0-255")
         values.append(value)
     return values

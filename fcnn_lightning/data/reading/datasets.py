@@ -34,7 +34,8 @@ def read_dataset(data: Any, labelled: bool = True) -> tuple[list[Any], list[Any]
     samples: Any = data
     first = samples[0]
     if isinstance(first, Mapping):
-        image, label = image_key(first), label_key(first) if labelled else None
+        image = image_key(first)
+        label = label_key(first) if labelled else None
     elif isinstance(first, tuple | list) and len(first) == 2:
         image, label = 0, 1
     else:
@@ -94,7 +95,9 @@ def class_names(data: Any, labels: np.ndarray | None) -> list[str]:
     if not names or labels is None or labels.dtype.kind != "i":
         return []
     targets = getattr(whole, "targets", None)
-    if targets is not None and (targets := as_array(targets, "targets")).dtype.kind in "iu":
+    if targets is not None:
+        targets = as_array(targets, "targets")
+    if targets is not None and targets.dtype.kind in "iu":
         changed = not np.array_equal(targets[rows].ravel(), labels) or seem_renumbered(targets, len(names))
     else:
         has_transform = getattr(whole, "target_transform", None) is not None
@@ -106,7 +109,8 @@ def class_names(data: Any, labels: np.ndarray | None) -> list[str]:
 
 def stated_names(data: Any) -> list[str]:
     """torchvision's `classes`, or the names of Hugging Face's ClassLabel."""
-    if isinstance(features := getattr(data, "features", None), Mapping):
+    features = getattr(data, "features", None)
+    if isinstance(features, Mapping):
         names = getattr(features.get(label_key(features)), "names", ())
     else:
         names = getattr(data, "classes", ())

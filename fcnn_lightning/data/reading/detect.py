@@ -10,43 +10,61 @@ from ...errors import InputError
 from ..images import Rows
 from . import arrays, csv_table, folders, label_table, parquet
 from .files import TAR, File, list_files, members, natural_order, walk
-from .names import FORMS, ROLES, SPLIT, VAGUE_ROLES, form_of, names_under, one_set, role_in, spelled, split_in
+from .greyscale import GreyChoices
+from .names import (
+    FORMS,
+    ROLES,
+    SPLIT,
+    VAGUE_ROLES,
+    form_of,
+    leave_aside,
+    names_under,
+    one_set,
+    role_in,
+    spelled,
+    split_in,
+)
 from .pictures import Adapt, Undecoded, decode_all
 
 EXPECTED = "IDX, CSV, .npz, .npy or parquet files, or a folder of pictures for each class"
+ROLE_WORD = re.compile(rf"(?<![a-z])({'|'.join(ROLES.values())})(?=idx|[^a-z])")
 
 
 def companions(path: Path, other_splits: bool) -> tuple[list[Path], list[Path]]:
-    """A file, with its labels' file and, if asked, the files of its other splits; and like files that are not used."""
+    """The files to read when one is named, and the similar files beside it that are not read.
+
+    To be read are the file itself, the file of its labels and, with `other_splits`, the files of its other splits.
+    """
+    form = form_of(File(path))
 
     def family(name: str) -> str:
+        """The name with `*` for its split and `#` for its role: x_train.npy and y_test.npy are both #_*.npy."""
         name = re.sub(r"[-._]idx\d.*", "idx", spelled(name))
-        name = SPLIT.sub("*", name) if other_splits else name
-        is_array = form_of(File(path)) in ("IDX", "npz", "npy")
-        return re.sub(rf"(?<![a-z])({'|'.join(ROLES.values())})(?=idx|[^a-z])", "#", name) if is_array else name
+        if other_splits:
+            name = SPLIT.sub("*", name)
+        return ROLE_WORD.sub("#", name) if form in ("IDX", "npz", "npy") else name
 
-    def start(name: str) -> str:
+    def before_the_split(name: str) -> str:
         return family(name).partition("*")[0]
 
-    def splits(names: Sequence[str]) -> set[str | None]:
-        return {split_in([name]) for name in names}
-
-    alike = [
-        n for n in sorted(os.listdir(path.parent), key=natural_order) if form_of(File(Path(n))) == form_of(File(path))
-    ]
-    names = [name for name in alike if family(name) == family(path.name)]
-    others = [name for name in alike if splits([name]) - splits(names) - {None}]
-    if not other_splits or len(splits(names)) > 1 or None in splits(names):
-        others = []
-    near = [name for name in others if start(name) == start(path.name)]
+    beside = sorted(os.listdir(path.parent), key=natural_order)
+    alike = [name for name in beside if form_of(File(Path(name))) == form]
+    used = [name for name in alike if family(name) == family(path.name)]
+    splits = {split_in([name]) for name in used}
+    unused = []
+    if other_splits and len(splits) <= 1 and None not in splits:  # its other split may be named a little differently
+        unused = [name for name in alike if split_in([name]) not in (*splits, None)]
+    near = [name for name in unused if before_the_split(name) == before_the_split(path.name)]
     if len({family(name) for name in near}) == 1:  # such as mnist_test beside mnist_train_small
-        names, others = names + near, []
-    return [path.parent / name for name in names], [path.parent / name for name in others]
+        used, unused = used + near, []
+    return [path.parent / name for name in used], [path.parent / name for name in unused]
 
 
 def neighbourhood(path: Path) -> list[Path]:
     """Every file on disk that reading a path could look at."""
-    return list(walk(path)) if path.is_dir() else companions(path, True)[0] if path.exists() else []
+    if path.is_dir():
+        return list(walk(path))
+    return companions(path, other_splits=True)[0] if path.exists() else []
 
 
 def find_files(path: Path, other_splits: bool) -> list[File]:
@@ -74,23 +92,33 @@ def choose_form(path: Path, files: Sequence[File]) -> tuple[str, list[File]]:
         raise InputError(f"{path} holds no data: {there}. Unpack or convert it; expected {EXPECTED}.")
 
     def split(file: File) -> str | None:
-        return split_in(names_under(file, path)[: -1 if form_of(file) == "pictures" else None])
+        names = names_under(file, path)
+        return split_in(names[:-1] if form_of(file) == "pictures" else names)  # a picture's own name says nothing
+
+    def depth(file: File) -> int:
+        """An archive does not count as a folder."""
+        return len(file.path.parts) - 1 if file.member else len(file.path.parts)
 
     for form in found.keys() - {"pictures"}:
-        found[form] = [file for file in found[form] if split(file)] or found[form]
-        top = min(len(file.path.parts) - bool(file.member) for file in found[form])
-        found[form] = [file for file in found[form] if len(file.path.parts) - bool(file.member) == top]
+        candidates = [file for file in found[form] if split(file)] or found[form]
+        top = min(map(depth, candidates))
+        found[form] = [file for file in candidates if depth(file) == top]
 
     def rank(form: str) -> tuple[int, int]:
         """A form with both splits beats one with a single split or classes, which beats stray files."""
         splits = set(map(split, found[form])) - {None}
         in_classes = form == "pictures" and len({file.path.parent for file in found[form]}) > 1
-        return -(2 if form == "npz" or len(splits) > 1 else int(bool(splits) or in_classes)), list(FORMS).index(form)
+        preference = list(FORMS).index(form)
+        if form == "npz" or len(splits) > 1:
+            return 0, preference
+        return (1 if splits or in_classes else 2), preference
 
     best, *rest = sorted(found, key=rank)
     if rest:
         notice(f"{path} holds several forms: using {best}, and leaving {' and '.join(rest)} aside.")
-    return best, [member for file in found[best] for member in (members(file) if best == "npz" else [file])]
+    if best == "npz":
+        return best, [member for file in found[best] for member in members(file)]
+    return best, found[best]
 
 
 def with_roles(files: Sequence[File]) -> dict[str, list[File]]:
@@ -109,12 +137,15 @@ def with_roles(files: Sequence[File]) -> dict[str, list[File]]:
         is_alone = sum(other.path.parent == file.path.parent for other in files) == 1
         return role_in(file.path.parent.stem if is_unnamed(file) and is_alone else file.path.name)
 
+    def by_vague_name(file: File) -> str | None:
+        return role_in(file.path.name, VAGUE_ROLES)
+
     roles: dict[str, list[File]] = {"images": [], "labels": []}
-    for clue in (by_name, lambda file: role_in(file.path.name, VAGUE_ROLES), by_shape):
-        for role in [role for role in roles if not roles[role]]:
-            roles[role] = [
-                file for file in files if clue(file) == role and file not in roles["images"] + roles["labels"]
-            ]
+    for clue in (by_name, by_vague_name, by_shape):
+        for role in roles:
+            if not roles[role]:
+                taken = roles["images"] + roles["labels"]
+                roles[role] = [file for file in files if clue(file) == role and file not in taken]
     return roles
 
 
@@ -128,25 +159,39 @@ def read_arrays(files: Sequence[File], split: str | None) -> Iterator[Rows | Und
         yield arrays.read(file, labels[n] if labels else None, split)
 
 
-def read_path(path: Path, *, other_splits: bool, adapt: Adapt = None, shading: dict | None = None) -> list[Rows]:
-    """All the data at a path. `adapt` and `shading` are a trained model's ways with pictures."""
+def read_by_split(files: Sequence[File], form: str, root: Path) -> list[Rows | Undecoded]:
+    """For every form but pictures."""
+    parts: list[Rows | Undecoded] = []
+    for split in ("train", None, "test", "val"):
+        group = [file for file in files if split_in(names_under(file, root)) == split]
+        if not group:
+            continue
+        if split is None and parts:
+            leave_aside(group)
+        elif form == "CSV":
+            parts += [csv_table.read(file, split) for file in one_set(group)]
+        elif form == "parquet":
+            parts += [parquet.read(file, split) for file in one_set(group)]
+        else:
+            parts += read_arrays(group, split)
+    return parts
+
+
+def read_path(
+    path: Path, *, other_splits: bool, adapt: Adapt = None, grey_choices: GreyChoices | None = None
+) -> list[Rows]:
+    """All the data at a path. `adapt` and `grey_choices` make pictures like those that a model was trained on."""
     if not path.exists():
         raise InputError(f"{path} does not exist")
     files = find_files(path, other_splits)
     form, chosen = choose_form(path, files)
-    parts: list[Rows | Undecoded] = []
+    parts: Sequence[Rows | Undecoded]
     if form == "pictures":
-        parts += folders.read(chosen, [file for file in files if form_of(file) == "CSV"], path)
-    for split in ("train", None, "test", "val") if form != "pictures" else ():
-        if not (group := [file for file in chosen if split_in(names_under(file, path)) == split]):
-            continue
-        if split is None and parts:
-            notice(f"Leaving {group[0]}{' and others' * (len(group) > 1)} aside: named neither train nor test.")
-        elif form in ("CSV", "parquet"):
-            parts += [(csv_table if form == "CSV" else parquet).read(file, split) for file in one_set(group)]
-        else:
-            parts += read_arrays(group, split)
+        tables = [file for file in files if form_of(file) == "CSV"]
+        parts = list(folders.read(chosen, tables, path))
+    else:
+        parts = read_by_split(chosen, form, path)
     if not parts:
         held = ", ".join(file.path.stem for file in chosen[:8]) or "nothing"
         raise InputError(f"{path} holds {held}, and no array of images. Name them x_train, y_train, x_test and y_test.")
-    return decode_all(parts, adapt, shading or {})
+    return decode_all(parts, adapt, grey_choices or {})

@@ -64,7 +64,8 @@ def if_not_pictures(images: np.ndarray) -> str | None:
 
 def if_quantities(labels: np.ndarray) -> str | None:
     """Whole numbers such as ages or prices: many different ones, which are rare or leave gaps."""
-    if labels.dtype.kind != "i" or len(values := np.unique(labels)) <= MANY_CLASSES:
+    values = np.unique(labels)
+    if labels.dtype.kind != "i" or len(values) <= MANY_CLASSES:
         return None
     has_gaps = values[-1] - values[0] >= len(values)
     if not has_gaps and len(labels) >= FEW_IMAGES_A_CLASS * len(values):

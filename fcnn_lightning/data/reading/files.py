@@ -21,12 +21,13 @@ MAX_PIXELS = 2 * 2**30  # 2.7 million images of 28x28
 MAX_FILE_BYTES = 8 * 2**30
 MAX_DEPTH = 4
 TAR = re.compile(r".*\.(tar(\.(gz|bz2|xz))?|tgz)", re.IGNORECASE)
+Member = tuple[Callable[[], IO[bytes]], int]  # of an archive: how to open it, and its size
 
 
 @dataclass(frozen=True)
 class File:
     path: Path  # for a member of an archive: the archive's path, then the member's
-    member: tuple[Callable[[], IO[bytes]], int] | None = None  # how to open it, and its size
+    member: Member | None = None
 
     def __str__(self) -> str:
         return str(self.path)
@@ -45,7 +46,8 @@ class File:
     def open(self) -> Iterator[IO[bytes]]:
         """The content, decompressed. A failure while it is read becomes an error that names the file."""
         with reading(self), ExitStack() as stack:
-            head = (stream := stack.enter_context(self.raw())).peek(64)[:64]
+            stream = stack.enter_context(self.raw())
+            head = stream.peek(64)[:64]
             if not head:
                 raise InputError(f"{self} is empty. Fetch it again.")
             if head.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
@@ -81,20 +83,38 @@ def is_hidden(name: str) -> bool:
 
 def members(archive: File) -> list[File]:
     """Of a tar, or of a zip, which an .npz is too."""
-    found: dict[str, Any] = {}
     with archive.open() as stream:
-        if TAR.fullmatch(archive.path.name):  # read at once: a compressed tar has no quick way to a member
-            tar, total = tarfile.open(fileobj=stream), 0  # noqa: SIM115
-            for entry in filter(tarfile.TarInfo.isfile, tar):
-                if (total := total + entry.size) > MAX_FILE_BYTES:
-                    raise InputError(f"{archive} unpacks to more than the limit of {MAX_FILE_BYTES:,} bytes")
-                content = tar.extractfile(entry).read()  # type: ignore[union-attr]
-                found[entry.name] = lambda content=content: io.BufferedReader(io.BytesIO(content)), entry.size
-        else:
-            zipped = zipfile.ZipFile(archive.raw() if archive.member else archive.path)
-            found = {i.filename: (partial(zipped.open, i), i.file_size) for i in zipped.infolist() if not i.is_dir()}
+        found = tar_members(archive, stream) if TAR.fullmatch(archive.path.name) else zip_members(archive)
     names = [name for name in sorted(found, key=natural_order) if not any(map(is_hidden, Path(name).parts))]
     return [File(archive.path / name.lstrip("/"), found[name]) for name in names]
+
+
+def tar_members(archive: File, stream: IO[bytes]) -> dict[str, Member]:
+    """They are all read at once, since a compressed tar has no quick way to one of them."""
+
+    def as_stream(content: bytes) -> IO[bytes]:
+        return io.BufferedReader(io.BytesIO(content))
+
+    found: dict[str, Member] = {}
+    total = 0
+    with tarfile.open(fileobj=stream) as tar:
+        for entry in filter(tarfile.TarInfo.isfile, tar):
+            total += entry.size
+            if total > MAX_FILE_BYTES:
+                raise InputError(f"{archive} unpacks to more than the limit of {MAX_FILE_BYTES:,} bytes")
+            content = tar.extractfile(entry).read()  # type: ignore[union-attr]
+            found[entry.name] = partial(as_stream, content), entry.size
+    return found
+
+
+def zip_members(archive: File) -> dict[str, Member]:
+    zipped = zipfile.ZipFile(archive.raw() if archive.member else archive.path)
+    found: dict[str, Member] = {}
+    for entry in zipped.infolist():
+        name = entry.filename.replace("\\", "/")  # Windows PowerShell writes backslashes
+        if not name.endswith("/"):
+            found[name] = partial(zipped.open, entry), entry.file_size
+    return found
 
 
 def walk(path: Path, depth: int = MAX_DEPTH) -> Iterator[Path]:

@@ -11,7 +11,7 @@ from ...console import notice
 from ...errors import InputError
 from .files import File
 from .label_table import PictureNames, is_narrow, label_rows
-from .names import is_only_a_split, names_under, split_in
+from .names import is_only_a_split, leave_aside, names_under, split_in
 from .pictures import Undecoded, open_file
 from .values import parse_labels
 
@@ -21,39 +21,58 @@ Place = tuple[str | None, str]  # a split and a label
 
 
 def read(files: Sequence[File], tables: Sequence[File], root: Path) -> Iterator[Undecoded]:
-    if empty := [file for file in files if not file.size]:
-        listed = ", ".join(map(str, empty[:20])) + ", ..." * (len(empty) > 20)
+    """The pictures of each split. The tables are used only where folders do not give two or more classes."""
+    places = by_folders(without_empty(files), root)
+    classes = {label for split, label in places.values() if split == "train"} or {label for _, label in places.values()}
+    used_tables: list[File] = []
+    listed_at: dict[File, str] = {}
+    if len(classes) < 2:
+        used_tables, listed_at = by_tables(places, tables, root)
+    else:
+        remark_on_folders(classes, tables)
+
+    has_train = any(split == "train" for split, _ in places.values())
+    for split in ("train", None, "test", "val"):
+        group = [file for file, place in places.items() if place[0] == split]
+        if not group:
+            continue
+        if split is None and has_train:
+            leave_aside(group)
+            continue
+        labels = [places[file][1] for file in group]
+        homes = sorted({folder_above_class(file, label) for file, label in zip(group, labels)})
+        if len(homes) > 1 and not used_tables and group[0].path.parent.name == labels[0]:
+            raise InputError(f"pictures lie under both {homes[0]} and {homes[1]}. Give one of these folders. {LAYOUT}")
+        if not any(labels) and split not in ("test", "val"):
+            raise InputError(f"the pictures in {homes[0]} have no labels: a split's folder is not a class. {LAYOUT}")
+        origin = f"{len(group):,} pictures in {homes[0] if len(homes) == 1 else root}"
+        if used_tables and any(labels):
+            origin += f", labelled by {' and '.join(table.path.name for table in used_tables)}"
+        yield undecoded(origin, group, parse_labels(labels, partial(place_of_label, group, listed_at)), split)
+
+
+def without_empty(files: Sequence[File]) -> list[File]:
+    empty = [file for file in files if not file.size]
+    if empty:
+        listed = ", ".join(map(str, empty[:20])) + (", ..." if len(empty) > 20 else "")
         if len(empty) == len(files):
             raise InputError(f"every picture file is empty: {listed}. Fetch them again.")
         notice(f"Skipping {len(empty):,} empty picture file(s): {listed}")
-    places = by_folders([file for file in files if file.size], root)
-    main = {label for split, label in places.values() if split == "train"} or {label for _, label in places.values()}
-    used, listed_at = by_tables(places, tables, root) if len(main) < 2 else ([], {})
-    source = ""
-    if used:
-        source = f", labelled by {' and '.join(table.path.name for table in used)}"
-    elif len(main) > 1:
-        for table in filter(is_narrow, tables):
-            notice(
-                f"Leaving {table} aside: folders give the classes. To use its labels, put the pictures in one folder."
-            )
-        if splits := sorted(filter(is_only_a_split, main)):
-            notice(f"The folder {splits[0]} is taken for a class, like those beside it. If it is a split: {LAYOUT}")
-    has_train = any(split == "train" for split, _ in places.values())
-    for split in ("train", None, "test", "val"):
-        if not (group := [file for file, place in places.items() if place[0] == split]):
-            continue
-        if split is None and has_train:
-            notice(f"Leaving {group[0]}{' and others' * (len(group) > 1)} aside: named neither train nor test.")
-            continue
-        labels = [places[file][1] for file in group]
-        homes = sorted({f.path.parent.parent if f.path.parent.name == places[f][1] else f.path.parent for f in group})
-        if len(homes) > 1 and not source and group[0].path.parent.name == labels[0]:
-            raise InputError(f"pictures lie under both {homes[0]} and {homes[1]}. Give one of these folders. {LAYOUT}")
-        if not any(labels) and split != "test" and split != "val":
-            raise InputError(f"the pictures in {homes[0]} have no labels: a split's folder is not a class. {LAYOUT}")
-        origin = f"{len(group):,} pictures in {homes[0] if len(homes) == 1 else root}{source * any(labels)}"
-        yield undecoded(origin, group, parse_labels(labels, partial(place_of_label, group, listed_at)), split)
+    return [file for file in files if file.size]
+
+
+def remark_on_folders(classes: set[str], tables: Sequence[File]) -> None:
+    """Say what may surprise a user whose folders give the classes."""
+    for table in filter(is_narrow, tables):
+        notice(f"Leaving {table} aside: folders give the classes. To use its labels, put the pictures in one folder.")
+    like_splits = sorted(filter(is_only_a_split, classes))
+    if like_splits:
+        notice(f"The folder {like_splits[0]} is taken for a class, like those beside it. If it is a split: {LAYOUT}")
+
+
+def folder_above_class(file: File, label: str) -> Path:
+    folder = file.path.parent
+    return folder.parent if folder.name == label else folder
 
 
 def place_of_label(files: list[File], listed_at: dict[File, str], row: int) -> str:
@@ -82,8 +101,10 @@ def by_folders(files: Sequence[File], root: Path) -> dict[File, Place]:
             return split_in([own]), folder.parent.name if in_classes else ""
         return split_in(outer), folder.name
 
-    places = {folder: place(folder) for folder in above}
-    return {file: places[file.path.parent] for file in files}
+    # By their text: Windows takes the paths a and A for one, but an archive may have both classes.
+    folders = {str(file.path.parent): file.path.parent for file in files}
+    places = {text: place(folder) for text, folder in folders.items()}
+    return {file: places[str(file.path.parent)] for file in files}
 
 
 def by_tables(places: dict[File, Place], tables: Sequence[File], root: Path) -> tuple[list[File], dict[File, str]]:
@@ -95,10 +116,12 @@ def by_tables(places: dict[File, Place], tables: Sequence[File], root: Path) -> 
     found: dict[File, Place] = {}
     used, listed_at = [], {}
     for table in filter(is_narrow, tables):
-        split, rows = split_in(names_under(table, root)), list(label_rows(table, pictures))
+        split = split_in(names_under(table, root))
+        rows = list(label_rows(table, pictures))
         if not rows:
             notice(f"Leaving {table} aside: it gives no labels for the pictures beside it.")
-        if absent := [name for _, name, _ in rows if not pictures.called(name)]:
+        absent = [name for _, name, _ in rows if not pictures.called(name)]
+        if absent:
             notice(f"{table} lists {len(absent):,} picture(s) that are not there, such as {absent[0]!r}.")
         for where, name, label in rows:
             fitting = [file for file in pictures.called(name) if split is None or places[file][0] in (None, split)]

@@ -20,13 +20,14 @@ def read_array(file: File, dimensions: int) -> np.ndarray:
     with file.open() as stream:
         magic = stream.read(4)
         is_table = dimensions == 1 and magic == bytes([0, 0, INTEGER, 2])
-        sides = stream.read(4 * (dimensions + is_table))
-        if len(sides) < 4 * (dimensions + is_table) or not (
-            is_table or magic == bytes([0, 0, UNSIGNED_BYTE, dimensions])
-        ):
+        is_plain = magic == bytes([0, 0, UNSIGNED_BYTE, dimensions])
+        axes = 2 if is_table else dimensions
+        sides = stream.read(4 * axes)
+        if len(sides) < 4 * axes or not (is_plain or is_table):
             kind = "labels" if dimensions == 1 else "images"
             raise InputError(f"{file} is not an IDX file of {kind}: it starts with {(magic + sides)[:8]!r}")
-        shape, dtype = struct.unpack(f">{len(sides) // 4}I", sides), np.dtype(">i4" if is_table else "u1")
+        shape = struct.unpack(f">{axes}I", sides)
+        dtype = np.dtype(">i4" if is_table else "u1")
         claimed = math.prod(shape) * dtype.itemsize
         check_pixel_count(f"{file}, by its header", claimed)
         content = bytearray()  # grown as bytes arrive, so a false header allocates nothing

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from ...console import notice
@@ -21,9 +22,11 @@ ROLES = {"images": r"x|images?|imgs?|pixels", "labels": r"y|labels?|lbls?|target
 VAGUE_ROLES = {"images": r"data|features|inputs?|pictures", "labels": r"class(?:es)?|categor(?:y|ies)"}
 SPLIT_WORDS = r"train(?:ing)?|test(?:ing)?|t10k|val(?:id|idation)?"
 FILLER = rf"set|data(?:set)?|{ROLES['images']}|{ROLES['labels']}"
+# A split's word on its own, or joined to a usual neighbour, as in xtrain, testset or trainlabels.
 SPLIT = re.compile(rf"(?:(?<![a-z])|(?<=\b[xy]))({SPLIT_WORDS})(?=set|data|image|img|label|[xy]\b|[^a-z]|$)")
 SPLITS = {"tr": "train", "te": "test", "t1": "test", "va": "val"}
-EMNIST = re.compile(r"emnist[-_](balanced|byclass|bymerge|digits|letters|mnist)[-_][^/]*(ubyte|csv)", re.IGNORECASE)
+EMNIST = re.compile(r"emnist[-_](balanced|byclass|bymerge|digits|letters|mnist)[-_][^/\\]*(ubyte|csv)", re.IGNORECASE)
+# The number that ends a name, as in part3.csv or train-00001-of-00004.parquet, but not in v2 or (1).
 SHARD = re.compile(r"(?<![v(\d])(\d+)(-of-\d+[^./]*)?(?=(\.\w+)+(/[^/]+\.npy)?$)")
 
 
@@ -61,30 +64,65 @@ def role_in(name: str, roles: dict[str, str] = ROLES) -> str | None:
     return next((role for word in words[::-1] for role in roles if re.fullmatch(roles[role], word)), None)
 
 
+def leave_aside(files: Sequence[File]) -> None:
+    others = " and others" if len(files) > 1 else ""
+    notice(f"Leaving {files[0]}{others} aside: named neither train nor test.")
+
+
 def one_set(files: Sequence[File]) -> list[File]:
-    """The one file of a role, or its shards. x and x.gz count as one, and so do a zip and what was unpacked from it."""
-    files = sorted([file for file in files if not file.member] or files, key=lambda file: len(str(file)))
-    distinct = list(
-        {file.path.with_name(re.sub(r"\.gz$|[-._]", "", file.path.name.lower())): file for file in files[::-1]}.values()
-    )
-    numbers = {file: match for file in distinct if (match := SHARD.search(str(file)))}
-    ordered = sorted(numbers, key=lambda file: int(numbers[file][1]))
-    if (of := re.search(r"-of-(\d+)", distinct[0].path.name)) and len(distinct) < int(of[1]):
-        notice(f"WARNING: {distinct[0]} is one of {int(of[1])} shards, of which only {len(distinct)} are read.")
+    """The one file of a role, or its shards in their order."""
+    distinct = without_copies(files)
+    total = re.search(r"-of-(\d+)", distinct[0].path.name)
+    if total and len(distinct) < int(total[1]):
+        notice(f"WARNING: {distinct[0]} is one of {int(total[1])} shards, of which only {len(distinct)} are read.")
     if len(distinct) == 1:
         return distinct
-    are_shards = len(numbers) == len(distinct) and len({SHARD.sub("", str(file)) for file in distinct}) == 1
-    if are_shards and not re.fullmatch(r"arr_[1-9]\d*", ordered[-1].path.stem):  # savez numbers unnamed arrays
-        found = [int(numbers[file][1]) for file in ordered]
-        if found[0] < 2 or numbers[ordered[0]][2]:
-            if gaps := [n + 1 for n, after in zip(found, found[1:]) if after != n + 1]:  # noqa: RUF007
-                raise InputError(f"{ordered[0]} is one of several shards, but number {gaps[0]} is missing. Fetch it.")
-            return ordered
-    first, second = (next((p for p in f.path.parents if p.suffix == ".npz"), f.path) for f in distinct[::-1][:2])
+    shards = as_shards(distinct)
+    if not shards:
+        raise InputError(why_no_choice(distinct))
+    return shards
+
+
+def without_copies(files: Sequence[File]) -> list[File]:
+    """x and x.gz count as one file, and so do a zip and what was unpacked from it. The shortest name is kept."""
+    unpacked = [file for file in files if not file.member]
+    shortest_first = sorted(unpacked or files, key=lambda file: len(str(file)))
+    by_plain_name = {}
+    for file in reversed(shortest_first):
+        plain_name = re.sub(r"\.gz$|[-._]", "", file.path.name.lower())
+        by_plain_name[file.path.with_name(plain_name)] = file
+    return list(by_plain_name.values())
+
+
+def as_shards(files: Sequence[File]) -> list[File] | None:
+    """The files in the order of their numbers, if their names differ only by a count that starts at 0 or 1."""
+    paths = {file: file.path.as_posix() for file in files}
+    matches = {file: match for file in files if (match := SHARD.search(paths[file]))}
+    if len(matches) < len(files) or len({SHARD.sub("", path) for path in paths.values()}) > 1:
+        return None
+    ordered = sorted(files, key=lambda file: int(matches[file][1]))
+    if re.fullmatch(r"arr_[1-9]\d*", ordered[-1].path.stem):  # savez numbers unnamed arrays
+        return None
+    numbers = [int(matches[file][1]) for file in ordered]
+    states_its_total = matches[ordered[0]][2]
+    if numbers[0] > 1 and not states_its_total:
+        return None
+    for number, following in pairwise(numbers):
+        if following != number + 1:
+            raise InputError(f"{ordered[0]} is one of several shards, but number {number + 1} is missing. Fetch it.")
+    return ordered
+
+
+def why_no_choice(files: Sequence[File]) -> str:
+    def as_the_user_knows_it(file: File) -> Path:
+        """For an array in an .npz, that file."""
+        return next((parent for parent in file.path.parents if parent.suffix == ".npz"), file.path)
+
+    first, second = as_the_user_knows_it(files[-1]), as_the_user_knows_it(files[-2])
     if first == second:
-        listed = " and ".join(file.path.stem for file in distinct[:2])
-        raise InputError(f"{first}: cannot choose between {listed}. Save only x_train, y_train, x_test and y_test.")
+        listed = " and ".join(file.path.stem for file in files[:2])
+        return f"{first}: cannot choose between {listed}. Save only x_train, y_train, x_test and y_test."
     if {role_in(first.name), role_in(second.name)} == set(ROLES):
-        raise InputError(f"{first} and {second} are two tables. Make one, with the labels in a column called label.")
+        return f"{first} and {second} are two tables. Make one, with the labels in a column called label."
     advice = "Give" if first.exists() and second.exists() else "Unpack the archive, and give"
-    raise InputError(f"cannot choose between {first} and {second}. {advice} the path of one of them.")
+    return f"cannot choose between {first} and {second}. {advice} the path of one of them."

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -14,7 +14,7 @@ from ...errors import InputError
 from ..images import Rows
 from .doubts import IN_COLOUR, has_colour
 from .files import File, check_pixel_count
-from .shading import Shading
+from .greyscale import GreyChoices, GreyConverter
 
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # not EPS, which Pillow hands to Ghostscript
 Adapt = Callable[[np.ndarray], np.ndarray] | None  # brings a decoded picture to a given size
@@ -52,31 +52,33 @@ def open_file(file: File) -> Image.Image:
         return open_picture(stream, file)
 
 
-def decode_all(parts: Sequence[Rows | Undecoded], adapt: Adapt, known: dict[str, Any]) -> list[Rows]:
+def decode_all(parts: Sequence[Rows | Undecoded], adapt: Adapt, known: GreyChoices) -> list[Rows]:
     """Pictures go through `adapt`, or else are fitted to the size of the first part, the training rows."""
 
     def every_picture() -> Iterator[Image.Image]:
         return (part.picture(row)[0] for part in parts if isinstance(part, Undecoded) for row in range(part.count))
 
-    shading, decoded = Shading(every_picture, known), []
+    converter = GreyConverter(every_picture, known)
+    decoded = []
     for part in parts:
         if isinstance(part, Undecoded):
-            part = decode(part, adapt or shrink_photo, shading)
+            part = decode(part, adapt or shrink_photo, converter)
         decoded.append(part)
         adapt = adapt or partial(fit, shape=decoded[0].images.shape[1:])
     return decoded
 
 
-def decode(part: Undecoded, adapt: Callable[[np.ndarray], np.ndarray], shading: Shading) -> Rows:
+def decode(part: Undecoded, adapt: Callable[[np.ndarray], np.ndarray], converter: GreyConverter) -> Rows:
     greys, pixels, in_colour = [], 0, False
     for row in range(part.count):
         picture, where = part.picture(row)
         in_colour = in_colour or has_colour(picture)
-        greys.append(adapt(shading.grey(picture, where)))
+        greys.append(adapt(converter.convert(picture, where)))
         pixels += greys[-1].size
         check_pixel_count(part.origin, pixels)
     doubts = (IN_COLOUR, *part.doubts) if in_colour else part.doubts
-    return Rows(part.origin, stack(greys, part.origin), part.labels, part.split, part.names, shading.used, doubts)
+    images = stack(greys, part.origin)
+    return Rows(part.origin, images, part.labels, part.split, part.names, converter.choices, doubts)
 
 
 def border(grey: np.ndarray) -> np.ndarray:

@@ -34,8 +34,9 @@ class Pixels:
         large = block > 1
         fractional = block != np.rint(block) if block.dtype.kind == "f" else np.zeros(1, bool)
         if not (self.whole or self.fractions):  # the majority decides, so that the odd value is the one named
-            self.whole, self.fractions = large.sum() > fractional.sum(), 0 < fractional.sum() >= large.sum()
-            if self.whole:
+            self.whole = large.sum() > fractional.sum()
+            self.fractions = bool(fractional.any()) and not self.whole
+            if self.whole:  # the earlier blocks held only 0 and 1, and were taken for fractions
                 self.blocks = [earlier // 255 for earlier in self.blocks]
         if self.whole:
             self.refuse(block, fractional, "is a fraction, but the others are whole numbers 0-255")
@@ -102,12 +103,17 @@ def parse_labels(texts: Sequence[str], locate: Callable[[int], str]) -> np.ndarr
             problem = f"the label is {text!r}" if text else "the label is missing"
             raise InputError(f"{locate(texts.index(text))}: {problem}; expected a class's whole number or name")
     if len(numbers) < len(counts):
-        spellings: dict[str, str] = {}
-        for text, _ in counts.most_common():
-            usual = spellings.setdefault(plain_name(text), text)
-            if usual != text and len(plain_name(text)) > 1 and text not in numbers:  # a and A may be two classes
-                raise InputError(
-                    f"{locate(texts.index(text))}: the label {text!r} is {usual!r} elsewhere; spell them alike"
-                )
+        check_spelling(texts, locate)
         return np.array(texts)
     return np.array([numbers[text] for text in texts], dtype=np.int64)
+
+
+def check_spelling(texts: Sequence[str], locate: Callable[[int], str]) -> None:
+    """Refuse `coat` among many `Coat`s. Single letters, such as a and A, may be two classes."""
+    spellings: dict[str, str] = {}
+    for text, _ in Counter(texts).most_common():
+        usual = spellings.setdefault(plain_name(text), text)
+        if usual != text and len(plain_name(text)) > 1 and as_number(text) is None:
+            raise InputError(
+                f"{locate(texts.index(text))}: the label {text!r} is {usual!r} elsewhere; spell them alike"
+            )

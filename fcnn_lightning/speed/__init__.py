@@ -1,0 +1,18 @@
+"""The fast path for any training step. It knows nothing of images or run folders.
+
+A small net's update is a few dozen tiny kernels, and Python takes longer to send them than the device takes to run
+them. So we watch a few real updates, and then replay their kernels without the Python. Start with `engine.py`.
+
+| file | job |
+|---|---|
+| `engine.py` | decides for each update: watch it, replay it, or simply run it |
+| `watching.py` | watches one update, through `trace.py` (tensors) and `listener.py` (Python) |
+| `guards.py` | the Python values that must stay as they were for a replay to be right |
+| `program.py` | a replay: `kernels.py` on a CPU, and the same inside `cuda_graph.py` on a GPU |
+| `optimizers.py` | lets a scheduler's learning rate reach a replay |
+| `deferred.py` | `self.log` and torchmetrics, which run after the replay |
+| `trainer.py` | `FastTrainer`; `lightning_loop.py` is its loop, and `hooks.py` says when Lightning is needed |
+| `plain_loop.py` | `replayed` |
+| `resident.py`, `loaders.py` | keep a data set on the device |
+| `casts.py`, `precomputed.py`, `onednn.py` | three smaller tricks |
+"""

@@ -1,0 +1,166 @@
+"""Watching one real update. Nothing is undone afterwards: it counts like any other."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .deferred import DeferredCall
+from .guards import Guards, Path, as_words
+from .listener import BatchIndex, Listener, Visit
+from .nested import Layout, objects_in, take_apart
+from .obstacles import CHANGE_IN_PLACE, MOVE_IT_OUT, USE_TORCH_RANDOM, Obstacle
+from .optimizers import Optimizers
+from .sources import is_users, line_that_mentions, mentions, place
+from .trace import Trace
+
+Step = Callable[[Any, Any], Any]  # (batch, batch index) -> result
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """`.grad` is bound by autograd, not by a kernel, so a replay has to look after it itself."""
+
+    expected: list[tuple[Tensor, Tensor | None]]  # weights, and what their .grad must be before the update
+    bound: list[tuple[Tensor, str | None]]  # weights, and the name of their .grad after it
+
+    def are_as_expected(self) -> bool:
+        return all(weight.grad is gradient for weight, gradient in self.expected)
+
+
+@dataclass(frozen=True)
+class Recording:
+    """All that is needed to replay an update."""
+
+    trace: Trace
+    guards: Guards
+    gradients: Gradients
+    deferred: Sequence[DeferredCall]
+    result_layout: Layout
+    result_names: list[str]
+    changed_inputs: list[int]  # tensors of the batch that the step changes in place
+
+    def is_like(self, other: "Recording") -> bool:
+        ours, theirs = (
+            (r.trace.signature(), r.deferred, r.result_layout, r.result_names, [name for _, name in r.gradients.bound])
+            for r in (self, other)
+        )
+        return ours == theirs
+
+
+@dataclass(frozen=True)
+class Observation:
+    visits: dict[CodeType, Visit]
+    optimizers: dict[Optimizer, bool]  # those that stepped, and whether they were fused
+    weights: list[Tensor]
+    recording: Recording | None = None
+    obstacle: Obstacle | None = None
+    is_complete: bool = False  # whether the guards, which come from the update before, cover all that ran in this one
+
+    def blame(self, path: Path, reason: str, cure: str) -> Obstacle:
+        """An obstacle with the user's own name for a guarded value, and the line that mentions it."""
+        names = [part for part in path if isinstance(part, str)]
+        last_first = [(name, code) for name in reversed(names) for code in self.visits]
+        for name, code in last_first:
+            if name in mentions(code).attributes or name in code.co_freevars:
+                if is_users(code):
+                    return Obstacle(reason.format(as_words(path)), cure, place(code, line_that_mentions(code, name)))
+                if "_trainer" in names:  # such as the counter behind `self.global_step`
+                    return Obstacle(reason.format(self.visits[code].entered_by), cure, self.visits[code].where)
+        return Obstacle(reason.format(as_words(path)), cure)
+
+
+def listen(step: Step, batch: Any, index: int | None, optimizers: Optimizers) -> tuple[Any, Observation]:
+    """The first look only finds out which functions run. It tells us what to guard in the second."""
+    listener = Listener(None)
+    with optimizers.fusing(), torch.autograd.set_multithreading_enabled(False), listener.listening():
+        result = step(batch, index)
+    return result, Observation(listener.visits, optimizers.stepped, [], obstacle=listener.obstacle)
+
+
+def watch(
+    step: Step, batch: Any, index: int | None, optimizers: Optimizers, roots: Mapping[str, Any], last: Observation
+) -> tuple[Any, Observation]:
+    inputs: list[Tensor] = []
+    layout = take_apart(batch, inputs)
+    guards = make_guards({**roots, "an argument": tuple(objects_in(layout))}, last)
+    gradients_before = [(weight, weight.grad) for weight in last.weights]
+    versions, chance = list(map(version_of, inputs)), host_random_state()
+
+    trace = Trace(inputs)
+    listener = Listener(trace)
+    # On a GPU, backward would otherwise run in a thread of its own, where the listener does not hear it.
+    with optimizers.fusing(), torch.autograd.set_multithreading_enabled(False), trace, listener.listening():
+        result = step(batch, None if index is None else BatchIndex(index))
+
+    outputs: list[Tensor] = []
+    result_layout = take_apart(result, outputs)
+    weights = weights_of(trace, optimizers)
+    recording = Recording(
+        trace,
+        guards,
+        gradients_of(trace, weights, gradients_before),
+        listener.deferred,
+        result_layout,
+        [trace.name_of(tensor) for tensor in outputs],
+        [number for number, tensor in enumerate(inputs) if version_of(tensor) != versions[number]],
+    )
+    seen = Observation(listener.visits, optimizers.stepped, weights)
+    obstacle = trace.obstacle or listener.obstacle or python_obstacle(seen, guards, chance)
+    inputs_after: list[Tensor] = []
+    if take_apart(batch, inputs_after) != layout or any(a is not b for a, b in zip(inputs, inputs_after)):
+        obstacle = obstacle or Obstacle("the step changes a list or dict that it is given", "Return the value instead")
+    if any(tensor.requires_grad for tensor in inputs):
+        obstacle = obstacle or Obstacle("a tensor of the batch requires a gradient", "Ask for that inside the step")
+    if any(tensor.requires_grad for tensor in outputs) and not listener.heard_backward:
+        obstacle = obstacle or Obstacle("the step leaves backward() to its caller", "Call it inside the step")
+    is_complete = listener.visits.keys() <= last.visits.keys() and optimizers.stepped == last.optimizers
+    return result, Observation(listener.visits, optimizers.stepped, weights, recording, obstacle, is_complete)
+
+
+def make_guards(roots: Mapping[str, Any], last: Observation) -> Guards:
+    guards = Guards(roots, {code: visit.globals for code, visit in last.visits.items()})
+    for optimizer, is_fused in last.optimizers.items():
+        guards.add_optimizer(optimizer, except_for="lr" if is_fused else None)
+    if last.recording:
+        guards.add_tensors(last.recording.trace.kept.values())
+    return guards
+
+
+def python_obstacle(seen: Observation, guards: Guards, chance: tuple[Any, ...]) -> Obstacle | None:
+    if host_random_state() != chance:
+        return seen.blame(("random",), "the step draws from NumPy's or Python's random generator", USE_TORCH_RANDOM)
+    if path := guards.changed():
+        return seen.blame(path, "the step changes {}, which a replay would not", CHANGE_IN_PLACE)
+    if guards.opaque:
+        return seen.blame(guards.opaque, "the step uses {}, whose state cannot be checked", MOVE_IT_OUT)
+    return None
+
+
+def weights_of(trace: Trace, optimizers: Optimizers) -> list[Tensor]:
+    used = [value for value in trace.kept.values() if isinstance(value, Tensor) and value.requires_grad]
+    owned = [w for optimizer in optimizers.stepped for group in optimizer.param_groups for w in group["params"]]
+    return [weight for weight in dict.fromkeys(used + owned) if weight.is_leaf]
+
+
+def gradients_of(trace: Trace, weights: list[Tensor], before: list[tuple[Tensor, Tensor | None]]) -> Gradients:
+    # A gradient that was there and that no kernel read has been thrown away by zero_grad, so any other will do too.
+    expected = [(weight, old) for weight, old in before if old is None or trace.known_name(old)]
+    bound = [(weight, None if weight.grad is None else trace.name_of(weight.grad)) for weight in weights]
+    return Gradients(expected, bound)
+
+
+def version_of(tensor: Tensor) -> int:
+    """torch counts the changes made to a tensor in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def host_random_state() -> tuple[Any, ...]:
+    _, keys, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), rest

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api import Run, compare_runs, train
     from .benchmark.suite import run_benchmark
-    from .data.any_loader import resident
     from .data.datamodule import FashionMNISTDataModule
     from .diagnosis.session import diagnose_call
     from .errors import InputError, RunFailed
     from .model.classifier import FCNNClassifier
     from .model.net import FCNN
+    from .speed.plain_loop import replayed
+    from .speed.resident import resident
+    from .speed.trainer import FastTrainer
     from .sweeps.runner import run_sweep
 
 # Imported on first use: Lightning takes seconds to import, and predicting does not need it.
@@ -19,12 +21,14 @@ _HOMES = {
     "FCNN": "model.net",
     "FCNNClassifier": "model.classifier",
     "FashionMNISTDataModule": "data.datamodule",
+    "FastTrainer": "speed.trainer",
     "InputError": "errors",
     "Run": "api",
     "RunFailed": "errors",
     "compare_runs": "api",
     "diagnose_call": "diagnosis.session",
-    "resident": "data.any_loader",
+    "replayed": "speed.plain_loop",
+    "resident": "speed.resident",
     "run_benchmark": "benchmark.suite",
     "run_sweep": "sweeps.runner",
     "train": "api",
@@ -33,11 +37,13 @@ __all__ = [
     "FCNN",
     "FCNNClassifier",
     "FashionMNISTDataModule",
+    "FastTrainer",
     "InputError",
     "Run",
     "RunFailed",
     "compare_runs",
     "diagnose_call",
+    "replayed",
     "resident",
     "run_benchmark",
     "run_sweep",

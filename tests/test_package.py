@@ -18,6 +18,7 @@ COMMANDS = ("fit", "evaluate", "predict", "export", "report", "sweep", "compare"
 FLOORS = [
     {"errors"},
     {"hardware", "console", "storage"},
+    {"speed"},
     {"data", "model"},
     {"settings", "examples"},
     {"runs", "diagnosis"},

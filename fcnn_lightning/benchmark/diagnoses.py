@@ -19,9 +19,9 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from ..console import hushed, notice, run_command, text_table
-from ..data.any_loader import resident
 from ..data.sources import remembered_source
 from ..diagnosis.session import diagnose_call
+from ..speed.resident import resident
 from ..training.progress import quiet_lightning
 from .peers import Pictures
 
@@ -66,7 +66,7 @@ def make_net(kind: str) -> nn.Module:
 @cache
 def data_set(tensors: bool, kept: bool) -> Any:
     if kept:  # read once for all the runs
-        return TensorDataset(*resident(DataLoader(data_set(tensors, False)), "cpu").columns)
+        return TensorDataset(*resident(DataLoader(data_set(tensors, False)), "cpu").columns.tensors)
     train = remembered_source("fashion-mnist", None, True, None).train
     return TensorDataset(train.images[:, None] / 255, train.labels) if tensors else Pictures(train)
 

@@ -15,9 +15,10 @@ from torch import nn
 from torch.utils.data import IterableDataset
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..data.any_loader import ResidentLoader, check_fit, read_once
 from ..errors import InputError
 from ..model.own_net import make_own
+from ..speed.reading import check_fit, read_once
+from ..speed.resident import ResidentLoader
 from .alarm import alarm
 from .findings import findings_of
 from .measurements import Measurements
@@ -90,7 +91,7 @@ def probe_loader(loop: StandIn, m: Measurements) -> None:
         check_fit(loop.loader, device)
         item_seconds = seconds_each(lambda: loop.loader.dataset[0], torch.device("cpu"), 0.1)
         count = min(len(loop.loader.dataset), 8192, max(2, int(1 / item_seconds)))
-        loop.kept = ResidentLoader(loop.loader, *read_once(loop.loader, count, device))
+        loop.kept = ResidentLoader(loop.loader, read_once(loop.loader, count, device))
         m.resident_rate = m.batch_size / loop.seconds(replace(now, workers=None), with_model=False)
     except InputError as error:
         m.not_resident = str(error)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, RandomSampler
 
-from ..data.any_loader import ResidentLoader
 from ..hardware import synchronize
+from ..speed.resident import ResidentLoader
 from .observer import Observer, tensors_in
 
 SECONDS = 0.3  # for each figure
@@ -115,8 +115,8 @@ class StandIn:
         if setup.workers is None:
             if not (kept := self.kept):
                 return itertools.repeat(None)
-            picks = torch.randint(len(kept.columns[0]), (64, setup.batch_size), device=self.seen.device)
-            return map(kept.cut, itertools.cycle(picks))
+            picks = torch.randint(len(kept.columns.tensors[0]), (64, setup.batch_size), device=self.seen.device)
+            return map(kept.columns.cut, itertools.cycle(picks))
         sampler = RandomSampler(range(len(self.loader.dataset)), replacement=True, num_samples=2**40)
         options: dict[str, Any] = {n: getattr(self.loader, n) for n in ("collate_fn", "pin_memory", "worker_init_fn")}
         return iter(

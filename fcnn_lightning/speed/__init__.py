@@ -11,8 +11,10 @@ them. So we watch a few real updates, and then replay their kernels without the 
 | `program.py` | a replay: `kernels.py` on a CPU, and the same inside `cuda_graph.py` on a GPU |
 | `optimizers.py` | lets a scheduler's learning rate reach a replay |
 | `deferred.py` | `self.log` and torchmetrics, which run after the replay |
-| `trainer.py` | `FastTrainer`; `lightning_loop.py` is its loop, and `hooks.py` says when Lightning is needed |
+| `trainer.py` | `FastTrainer`; `update.py` is the update that it replays, and `lightning_loop.py` is its loop |
+| `hooks.py` | which batches Lightning itself must see |
 | `plain_loop.py` | `replayed` |
-| `resident.py`, `loaders.py` | keep a data set on the device |
+| `resident.py` | keeps a data set on the device; `reading.py` reads it, and `loaders.py` decides when that pays |
+| `indexed.py` | batches as sample numbers, so that cutting them out is replayed too |
 | `casts.py`, `precomputed.py`, `onednn.py` | three smaller tricks |
 """

@@ -6,7 +6,7 @@ queue, and those of many updates are then made as one.
 
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from types import FrameType
@@ -84,22 +84,25 @@ def deferred_call_in(frame: FrameType, trace: Trace | None) -> DeferredCall | No
 
 
 class CallQueue:
-    """The deferred calls of consecutive replays of one program.
+    """The deferred calls of consecutive replays of one program."""
 
-    `logging` is entered around them. It gives the batch size by which `self.log` would weigh an epoch's mean.
-    """
-
-    def __init__(self, logging: Callable[[], AbstractContextManager[int | None]] = nullcontext) -> None:
-        self.logging = logging
+    def __init__(self) -> None:
+        self.latest_batch_size: int | None = None  # by which `self.log` weighed an epoch's mean in the last real step
+        self.batch_size: int | None = None  # and by which it is to weigh the waiting calls
         self.calls: Sequence[DeferredCall] = ()
         self.waiting: list[Values] = []
         self.room = 0
 
-    def add(self, calls: Sequence[DeferredCall], values: Values) -> None:
+    def logging(self, batch_size: int | None) -> AbstractContextManager[None]:
+        """The context in which the calls are made."""
+        return nullcontext()
+
+    def add(self, calls: Sequence[DeferredCall], values: Values, batch_size: int | None) -> None:
         if calls is not self.calls or len(self.waiting) >= self.room:
             self.flush()
             size = sum(tensor.nbytes for tensor in values.values())
-            self.calls, self.room = calls, min(MOST_UPDATES, MOST_BYTES // max(1, size))
+            self.calls, self.batch_size = calls, batch_size
+            self.room = min(MOST_UPDATES, MOST_BYTES // max(1, size))
         self.waiting.append(values)
 
     def flush(self) -> None:
@@ -107,9 +110,9 @@ class CallQueue:
             return
         *earlier, last = self.waiting
         self.waiting = []
-        with self.logging() as batch_size:
+        with self.logging(self.batch_size):
             if earlier:
-                catch_up(self.calls, earlier, batch_size)
+                catch_up(self.calls, earlier, self.batch_size)
             for call in self.calls:
                 call.make(last)
 

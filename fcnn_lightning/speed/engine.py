@@ -27,6 +27,7 @@ from .watching import Observation, Recording, Step, listen, watch
 CREDIT, REPLAYS_PER_CREDIT, OBSTACLE_COST = 12.0, 8, 4
 FIRST_REST = 200  # plain updates after the credit has run out; each rest is four times as long as the one before
 FIRST_AUDIT, LONGEST_AUDIT = 128, 1024  # replays between two checks on the guards themselves; the gap doubles
+WATCHED_FIRST = 3  # updates of each batch shape: one to hear which functions run, and two to compare
 MOST_SHAPES = 8
 # With more numbers than this in the average kernel, the kernels take the time, and not Python.
 LARGE_KERNEL = {"cpu": 300_000, "cuda": 20_000_000}
@@ -67,7 +68,7 @@ class Engine:
         self.queue = queue or CallQueue()
         self.optimizers = Optimizers()
         self.variants: dict[Any, Variant] = {}
-        self.updates = self.replayed_updates = 0
+        self.updates = self.replayed_updates = self.last_replay = 0
         self.obstacle: Obstacle | None = TOO_FEW
         self.has_used_a_graph = False
         self.credit, self.rest = CREDIT, FIRST_REST
@@ -116,7 +117,7 @@ class Engine:
     def count_replay(self, variant: Variant) -> None:
         variant.replays += 1
         self.replayed_updates += 1
-        self.obstacle = None
+        self.obstacle, self.last_replay = None, self.updates
         if self.credit < CREDIT:
             self.credit += 1 / REPLAYS_PER_CREDIT
 
@@ -142,8 +143,10 @@ class Engine:
         if self.is_too_large(seen.recording.trace):
             return self.give_up(TOO_LARGE)
         if before.recording and not before.obstacle and seen.is_complete and seen.recording.is_like(before.recording):
-            rates = [self.optimizers.rates[optimizer] for optimizer in seen.optimizers if optimizer in self.optimizers.rates]
-            variant.program = variant.program or Program(seen.recording, inputs, rates)
+            if variant.program is None:
+                rates = self.optimizers.rates_of(seen.optimizers)
+                variant.program = Program(seen.recording, inputs, rates, self.queue.latest_batch_size)
+            seen.recording.gradients.learn_from(before.recording.gradients)
             self.confirm(variant, seen)
         elif before.recording:
             self.forget(variant)
@@ -174,6 +177,7 @@ class Engine:
         self.audit_is_asked_for = False
         if not seen.obstacle and seen.recording.is_like(variant.recording):
             variant.audit_after = min(2 * variant.audit_after, LONGEST_AUDIT)
+            seen.recording.gradients.learn_from(variant.recording.gradients)
             return self.confirm(variant, seen)
         first, last = variant.confirmed_at + 1, self.updates - 1
         missed = Obstacle(
@@ -192,7 +196,7 @@ class Engine:
             self.credit, self.rest = OBSTACLE_COST + 1, 4 * self.rest
 
     def give_up(self, obstacle: Obstacle) -> None:
-        self.obstacle, self.resting_until = obstacle, float("inf")
+        self.obstacle, self.resting_until, self.last_replay = obstacle, float("inf"), 0
         self.release()
         self.announce(obstacle)
 
@@ -201,6 +205,12 @@ class Engine:
         for variant in self.variants.values():
             self.forget(variant)
         self.variants.clear()
+
+    @property
+    def why_not_replayed(self) -> Obstacle | None:
+        """A few watched updates between replays, as for an epoch's short last batch, are no obstacle."""
+        is_replaying = self.last_replay and self.updates - self.last_replay <= WATCHED_FIRST
+        return None if is_replaying else self.obstacle
 
     @property
     def uses_a_graph(self) -> bool:

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from .deferred import is_metric
 from .nested import PLAIN
-from .sources import is_trusted, is_users, mentions
+from .sources import is_trusted, is_users, is_users_file, mentions
 
 MODULE_STATE = (
     *("training", "_parameters", "_buffers", "_modules"),
@@ -134,8 +134,7 @@ class Guards:
         elif isinstance(value, type):
             self.add_class(value, None, path)
         elif isinstance(value, ModuleType):
-            if self.names is not None and not is_trusted(value.__name__):
-                self.add_entries(vars(value), self.wanted(vars(value)), path)
+            self.add_module(value, path)
         elif not is_metric(value):  # whose calls are all made for real
             self.add_attributes(value, path)
 
@@ -205,6 +204,12 @@ class Guards:
                     read, write = partial(getattr, owner, name, MISSING), partial(setattr, owner, name)
                     self.add_reading((*path, name), read, write)
                 self.queue.append((found, (*path, name)))
+
+    def add_module(self, module: ModuleType, path: Path) -> None:
+        """Following every name of a library would never end, so without `ran` only the user's files are followed."""
+        is_followed = is_users_file(vars(module).get("__file__")) or self.names is not None
+        if is_followed and not is_trusted(module.__name__):
+            self.add_entries(vars(module), self.wanted(vars(module)), path)
 
     def add_function(self, function: FunctionType) -> None:
         code = function.__code__

@@ -24,6 +24,7 @@ PURE_OWNERS = (torch.Tensor, dict, list, tuple, set, str, torch.autograd.functio
 IMPURE_BUILTINS = ("print", "open", "input", "exec", "eval", "breakpoint")
 TENSOR_READS = ("tolist", "numpy")  # on a CPU, these reach no dispatch mode
 RESEEDING = ("manual_seed", "seed", "set_state")
+CONSTANT = (("torch.cuda", "is_available"), ("torch.cuda", "device_count"))  # though they ask the driver, in C
 COMPILED = Obstacle("the step uses torch.compile, which does this job in its own way")
 
 
@@ -55,6 +56,7 @@ class Listener:
         self.deferred: list[DeferredCall] = []
         self.obstacle: Obstacle | None = None
         self.heard_backward = False
+        self.zeroed: list[Any] = []  # optimizers and modules whose `zero_grad` was called
         self.running: dict[FrameType, Visit] = {}
         self.index_holders: dict[FrameType, IndexHolder] = {}
         self.ignored: FrameType | None = None  # nothing is noted until this frame returns
@@ -87,12 +89,14 @@ class Listener:
 
     def on_call(self, frame: FrameType) -> None:
         code, module = frame.f_code, frame.f_globals.get("__name__") or ""
-        if code.co_name == "__torch_dispatch__" or module.startswith("importlib"):
+        if code.co_name == "__torch_dispatch__" or module.startswith("importlib") or (module, code.co_name) in CONSTANT:
             self.ignored = frame
         elif code.co_name == "compile_wrapper" and module.startswith("torch._dynamo"):
             self.obstacle, self.ignored = COMPILED, frame
         elif is_trusted(module):
             self.heard_backward |= module == "torch.autograd" and code.co_name in ("backward", "grad")
+            if code.co_name == "zero_grad":
+                self.zeroed.append(frame.f_locals["self"])
         elif call := deferred_call_in(frame, self.trace):
             self.ignored, self.call = frame, call
             if self.trace:

@@ -6,7 +6,7 @@ switch to those. At all other times the optimizer is as the user made it, for sc
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -69,6 +69,9 @@ class Optimizers:
     def __init__(self) -> None:
         self.rates: dict[Optimizer, LearningRates] = {}
         self.stepped: dict[Optimizer, bool] = {}  # in the latest update, and whether every group was fused
+
+    def rates_of(self, optimizers: Iterable[Optimizer]) -> list[LearningRates]:
+        return [self.rates[optimizer] for optimizer in optimizers if optimizer in self.rates]
 
     @contextmanager
     def fusing(self) -> Iterator[None]:

@@ -31,7 +31,8 @@ class Replayed:
 
     @property
     def why_not_replayed(self) -> str | None:
-        return str(self.engine.obstacle) if self.engine.obstacle else None
+        obstacle = self.engine.why_not_replayed
+        return str(obstacle) if obstacle else None
 
     def announce(self, obstacle: Obstacle) -> None:
         if not self.has_announced:

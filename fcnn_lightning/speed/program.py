@@ -21,9 +21,11 @@ def graph_for(device: torch.device) -> CudaGraph | None:
 
 
 class Program:
-    def __init__(self, recording: Recording, inputs: int, rates: Sequence[LearningRates]) -> None:
+    def __init__(
+        self, recording: Recording, inputs: int, rates: Sequence[LearningRates], batch_size: int | None
+    ) -> None:
         trace, bound = recording.trace, recording.gradients.bound
-        self.rates, self.deferred = rates, recording.deferred
+        self.rates, self.deferred, self.batch_size = rates, recording.deferred, batch_size
         self.result_layout, self.result_names = recording.result_layout, recording.result_names
         self.device = trace.device or torch.device("cpu")
 
@@ -60,7 +62,7 @@ class Program:
 
         values = dict(zip(self.output_names, outputs)) | self.kept_results
         if self.deferred:
-            queue.add(self.deferred, values)
+            queue.add(self.deferred, values, self.batch_size)
         if self.waits_for_calls:
             queue.flush()
         return put_together(self.result_layout, map(values.__getitem__, self.result_names))

@@ -5,6 +5,7 @@ import sys
 import sysconfig
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -39,8 +40,11 @@ def is_lightning(module: str) -> bool:
 
 
 def is_users(code: CodeType) -> bool:
-    file = code.co_filename
-    return not (file.startswith((*INSTALLED, "<frozen")) or "-packages" in file)
+    return is_users_file(code.co_filename)
+
+
+def is_users_file(file: str | None) -> bool:
+    return file is not None and not (file.startswith((*INSTALLED, "<frozen")) or "-packages" in file)
 
 
 def place(code: CodeType, line: int | None = None) -> str:
@@ -83,7 +87,7 @@ def times_read(code: CodeType, variable: str) -> float:
     if variable in code.co_cellvars:
         return float("inf")
     steps, count = list(dis.get_instructions(code)), 0
-    for step, following in zip(steps, steps[1:]):
+    for step, following in pairwise(steps):
         names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
         if "LOAD_FAST" in step.opname and variable in names:
             if following.opname.startswith("STORE"):

@@ -59,11 +59,17 @@ def traits_of(function: Any) -> Traits:
     )
 
 
+def identity_of(value: Any) -> int:
+    """A generator gets a new Python object each time that it passes through a kernel's arguments."""
+    return value._cdata if type(value).__name__ == "Generator" else id(value)
+
+
 class Trace(TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.operations: list[Operation] = []
         self.kept: dict[str, Any] = {}
+        self.addresses: list[int] = []  # of the kept tensors: `weight.data = ...` moves one
         self.constants: dict[str, Tensor] = {}
         self.obstacle: Obstacle | None = None
         self.paused = False
@@ -194,11 +200,12 @@ class Trace(TorchDispatchMode):
         if name is None:
             name = self.give_name(tensor, f"k{len(self.kept)}")
             self.kept[name] = tensor
+            self.addresses.append(tensor.data_ptr() if tensor.layout == torch.strided else 0)
             self.shared.add(name)
         return name
 
     def signature(self) -> tuple[Any, ...]:
         """Equal for two updates if they ran the same kernels, with the same numbers, on the same kept tensors."""
-        kept = [value._cdata if isinstance(value, torch.Generator) else id(value) for value in self.kept.values()]
+        kept = [identity_of(value) for value in self.kept.values()]
         constants = [(tensor.dtype, repr(tensor.tolist())) for tensor in self.constants.values()]
-        return self.operations, kept, constants
+        return self.operations, kept, self.addresses, constants

@@ -1,14 +1,12 @@
 """Watching one real update. Nothing is undone afterwards: it counts like any other."""
 
-import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .deferred import DeferredCall
@@ -17,6 +15,7 @@ from .listener import BatchIndex, Listener, Visit
 from .nested import Layout, objects_in, take_apart
 from .obstacles import CHANGE_IN_PLACE, MOVE_IT_OUT, USE_TORCH_RANDOM, Obstacle
 from .optimizers import Optimizers
+from .randomness import host_random_state
 from .sources import is_users, line_that_mentions, mentions, place
 from .trace import Trace
 
@@ -28,10 +27,16 @@ class Gradients:
     """`.grad` is bound by autograd, not by a kernel, so a replay has to look after it itself."""
 
     expected: list[tuple[Tensor, Tensor | None]]  # weights, and what their .grad must be before the update
+    discarded: set[Tensor]  # weights whose old .grad the update is known to throw away, so that any will do
     bound: list[tuple[Tensor, str | None]]  # weights, and the name of their .grad after it
 
     def are_as_expected(self) -> bool:
         return all(weight.grad is gradient for weight, gradient in self.expected)
+
+    def learn_from(self, other: "Gradients") -> None:
+        """`other` is of an update with the same kernels. What it threw away, this one would too."""
+        self.discarded.update(other.discarded)
+        self.expected[:] = [(weight, old) for weight, old in self.expected if weight not in self.discarded]
 
 
 @dataclass(frozen=True)
@@ -101,7 +106,7 @@ def watch(
 
     outputs: list[Tensor] = []
     result_layout = take_apart(result, outputs)
-    weights = weights_of(trace, optimizers)
+    weights = weights_of(trace, [*optimizers.stepped, *listener.zeroed])
     recording = Recording(
         trace,
         guards,
@@ -143,24 +148,22 @@ def python_obstacle(seen: Observation, guards: Guards, chance: tuple[Any, ...]) 
     return None
 
 
-def weights_of(trace: Trace, optimizers: Optimizers) -> list[Tensor]:
+def weights_of(trace: Trace, owners: list[Optimizer | nn.Module]) -> list[Tensor]:
+    """All whose gradients the update may set or clear."""
     used = [value for value in trace.kept.values() if isinstance(value, Tensor) and value.requires_grad]
-    owned = [w for optimizer in optimizers.stepped for group in optimizer.param_groups for w in group["params"]]
-    return [weight for weight in dict.fromkeys(used + owned) if weight.is_leaf]
+    for owner in owners:
+        groups = [{"params": owner.parameters()}] if isinstance(owner, nn.Module) else owner.param_groups
+        used += [weight for group in groups for weight in group["params"]]
+    return [weight for weight in dict.fromkeys(used) if weight.is_leaf]
 
 
 def gradients_of(trace: Trace, weights: list[Tensor], before: list[tuple[Tensor, Tensor | None]]) -> Gradients:
-    # A gradient that was there and that no kernel read has been thrown away by zero_grad, so any other will do too.
-    expected = [(weight, old) for weight, old in before if old is None or trace.known_name(old)]
+    discarded = {weight for weight, old in before if old is not None and not trace.known_name(old)}
+    expected = [(weight, old) for weight, old in before if weight not in discarded]
     bound = [(weight, None if weight.grad is None else trace.name_of(weight.grad)) for weight in weights]
-    return Gradients(expected, bound)
+    return Gradients(expected, discarded, bound)
 
 
 def version_of(tensor: Tensor) -> int:
     """torch counts the changes made to a tensor in place."""
     return 0 if tensor.is_inference() else tensor._version
-
-
-def host_random_state() -> tuple[Any, ...]:
-    _, keys, *rest = np.random.get_state()
-    return random.getstate(), np.asarray(keys).tobytes(), rest

@@ -1,13 +1,25 @@
+import itertools
 import random
 
 import pytest
 import torch
 from lightning import Trainer
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, WeightedRandomSampler, default_collate
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    WeightedRandomSampler,
+    default_collate,
+    random_split,
+)
 from torchvision.transforms import RandomHorizontalFlip
 
-from fcnn_lightning import InputError, resident
+from fcnn_lightning import FastTrainer, InputError, resident
 from fcnn_lightning.benchmark.peers import Pictures, UsualModule
+from fcnn_lightning.speed.guards import Guards
+
+from .contract import Case, fit, table
 
 ROWS = TensorDataset(torch.arange(600.0).view(300, 2), torch.arange(300))
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -115,6 +127,64 @@ def test_what_reading_once_would_change_is_refused(loader, words):
 
 
 def test_a_set_that_would_fill_the_device_is_refused(monkeypatch):
-    monkeypatch.setattr("fcnn_lightning.data.any_loader.free_memory", lambda device: 9000)
+    monkeypatch.setattr("fcnn_lightning.speed.reading.free_memory", lambda device: 9000)
     with pytest.raises(InputError, match="more than half"):
-        resident(DataLoader(ROWS))
+        resident(DataLoader(Items(ROWS.__getitem__)))
+
+
+def test_fields_of_dict_items_are_matched_by_name():
+    def item(index):
+        fields = {"a": index, "b": -index}
+        return dict(reversed(fields.items())) if index >= 200 else fields
+
+    (batch,) = resident(DataLoader(Items(item), 300), "cpu")
+    assert batch["a"].tolist() == list(range(300)) == (-batch["b"]).tolist()
+
+
+def test_an_endless_sampler_is_asked_batch_by_batch():
+    batches = iter(resident(DataLoader(ROWS, 2, sampler=itertools.cycle([5, 6, 7])), "cpu"))
+    assert [next(batches)[1].tolist() for _ in range(2)] == [[5, 6], [7, 5]]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_keep_their_order(persistent):
+    def made():
+        return DataLoader(ROWS, 100, shuffle=True, num_workers=1, persistent_workers=persistent)
+
+    torch.testing.assert_close(two_epochs(resident(made(), "cpu")), two_epochs(made()), rtol=0, atol=0)
+
+
+def test_parts_of_a_tensor_data_set_are_not_read_item_by_item(monkeypatch):
+    part = Subset(random_split(ROWS, [200, 100])[1], [-1, 3, 3, 50])
+    expected = two_epochs(DataLoader(part, 3, shuffle=True))
+    monkeypatch.delattr(TensorDataset, "__getitem__")
+    torch.testing.assert_close(two_epochs(resident(DataLoader(part, 3, shuffle=True), "cpu")), expected)
+
+
+class Counting(Items):
+    reads = 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return table()[index % 100]
+
+
+def counted_reads(loader, monkeypatch, **flags):
+    reads, original = [], Items.__getitem__
+    monkeypatch.setattr(Items, "__getitem__", lambda self, index: reads.append(index) or original(self, index))
+    monkeypatch.setattr("fcnn_lightning.speed.loaders.Guards", lambda roots, ran: Guards({}, None))
+    fit(FastTrainer, Case(loaders=lambda: (loader,)), **flags)
+    return len(reads)
+
+
+def test_the_trainer_reads_a_data_set_once_only_where_that_pays(monkeypatch):
+    samples = table(300)
+    assert counted_reads(DataLoader(Items(samples.__getitem__), 50), monkeypatch, max_epochs=6) < 2 * 300
+    assert counted_reads(DataLoader(Items(samples.__getitem__), 50), monkeypatch, max_steps=2) == 100
+
+
+def test_the_trainer_leaves_a_data_set_with_a_memory_as_it_is():
+    dataset = Counting(None)
+    dataset.reads = 0
+    fitted = fit(FastTrainer, Case(loaders=lambda: (DataLoader(dataset, 50),)))
+    assert dataset.reads == 600 and type(fitted.trainer.train_dataloader) is DataLoader

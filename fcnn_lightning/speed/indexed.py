@@ -1,0 +1,47 @@
+"""Batches as sample numbers. When the data is on the device, cutting a batch out of it can be a part of the replay."""
+
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+LARGEST_QUICK_COPY = 2**16  # bytes; a larger copy to a GPU makes the host wait, unless its memory is pinned
+_wants_indices = ContextVar("wants_indices", default=False)
+
+
+class Source(Protocol):
+    def cut(self, indices: Tensor) -> Any:
+        """The batch of these samples."""
+
+
+class Indexed(NamedTuple):
+    """A batch that has not been cut yet."""
+
+    source: Source
+    indices: Tensor
+
+
+class IndexedLoader:
+    """A loader that makes its batches with `batch_of`. To all but FastTrainer, it yields ordinary batches."""
+
+    @staticmethod
+    def batch_of(source: Source, indices: Tensor) -> Any:
+        return Indexed(source, indices) if _wants_indices.get() else source.cut(indices)
+
+
+def next_uncut(batches: Iterator[Any]) -> Any:
+    """Like `next`, but an IndexedLoader leaves its batch uncut."""
+    token = _wants_indices.set(True)
+    try:
+        return next(batches)
+    finally:
+        _wants_indices.reset(token)
+
+
+def to_device(indices: Tensor, device: torch.device) -> Tensor:
+    """Without waiting for the GPU to finish its queue."""
+    if device.type == "cuda" and indices.nbytes > LARGEST_QUICK_COPY:
+        indices = indices.contiguous().pin_memory()
+    return indices.to(device, non_blocking=True)

@@ -12,7 +12,7 @@ from multiprocessing import resource_tracker
 UNIX_MODULES = ("fcntl", "resource", "termios", "pwd", "grp")
 UNIX_NAMES = {
     os: "fork setpgrp killpg getpgid pread pwrite sched_getaffinity getloadavg O_NOFOLLOW O_DIRECTORY",
-    signal: "SIGALRM SIGKILL SIGHUP SIGPIPE ITIMER_REAL alarm setitimer pthread_sigmask sigpending sigwait",
+    signal: "SIGALRM SIGHUP SIGPIPE ITIMER_REAL alarm setitimer pthread_sigmask sigpending sigwait",
 }
 
 

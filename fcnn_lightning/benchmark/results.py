@@ -12,6 +12,7 @@ from ..reports.figures import BLUE, GREY, Picture, tidy
 from ..storage import write_atomically, write_json
 from .contenders import OURS
 from .race import GOAL
+from .trainers import trainers_table
 
 
 @dataclass(frozen=True, repr=False)
@@ -78,6 +79,7 @@ class Benchmark:
                 accuracy_table(f),
                 epoch_table(f),
                 stack_table(f),
+                *([trainers_table(f["small_modules"])] if "small_modules" in f else []),
                 text_table([["batch size", "images/s", "peak MB"], *sizes], 0),
             ]
         )

@@ -16,8 +16,10 @@ from . import peers
 from .contenders import MEMBERS, Contender, contenders, short_run, stack_contenders
 from .race import race
 from .results import Benchmark
+from .trainers import compare_trainers
 
 QUICK_ROWS = 2560  # on a CPU; a GPU is quick enough for all of them
+QUICK_MODULE_ROWS = 32_000
 BATCH_SIZES = (32, 64, 128, 192, 256, 512, 1024, 2048)
 
 
@@ -37,6 +39,7 @@ def run_benchmark(
     rows = min(len(images.train), QUICK_ROWS) if is_cut else len(images.train)
     # A short epoch, or one on a GPU, would be mostly start-up: there the second epoch is timed.
     epochs = 2 if quick or device.type == "cuda" else 1
+    module_rows = QUICK_MODULE_ROWS if quick else len(images.train)
     lineup = contenders(images, rows, device, epochs)
     figures = {
         "format": 1,
@@ -50,6 +53,7 @@ def run_benchmark(
         "stacks": stack_figures(
             images, rows if is_cut or device.type == "cuda" else rows // 4, device, 1 if quick else rounds
         ),
+        "small_modules": compare_trainers(images.train[:module_rows], device, 1 if quick else rounds, not quick),
     }
     write_json(folder / "bench.json", figures)  # kept even if the long runs below fail
     source = "sample" if images.name == "sample" else source

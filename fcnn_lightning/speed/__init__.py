@@ -9,6 +9,7 @@ them. So we watch a few real updates, and then replay their kernels without the 
 | `watching.py` | watches one update, through `trace.py` (tensors) and `listener.py` (Python) |
 | `guards.py` | the Python values that must stay as they were for a replay to be right |
 | `program.py` | a replay: `kernels.py` on a CPU, and the same inside `cuda_graph.py` on a GPU |
+| `simplify.py` | takes needless operations out of it |
 | `optimizers.py` | lets a scheduler's learning rate reach a replay |
 | `deferred.py` | `self.log` and torchmetrics, which run after the replay |
 | `trainer.py` | `FastTrainer`; `update.py` is the update that it replays, and `lightning_loop.py` is its loop |

@@ -42,9 +42,9 @@ def weights_first(operations: list[Operation], dtypes: Mapping[str, torch.dtype]
         if is_cast(operation, dtypes, torch.float32, half) and operation.reads[0].startswith("k"):
             casts.append(operation)
         elif operation.reads and (operation.reads[0][0] in "kv" or operation.reads[0] in views):
-            if getattr(operation.function, "is_view", False):
+            if operation.is_view:
                 views.update(operation.makes)
-            elif writes(operation) and dtypes.get(operation.reads[0]) == torch.float32:
+            elif operation.writes and dtypes.get(operation.reads[0]) == torch.float32:
                 break
         elif "out=" in operation.arguments:
             break
@@ -62,15 +62,11 @@ def gradients_last(
         if is_cast(operation, dtypes, half, torch.float32) and operation.makes[0] not in read_later:
             at = at if casts else number
             casts.append(operation)
-        elif casts and writes(operation):  # which could be what an earlier cast has read
+        elif casts and operation.writes:  # which could be what an earlier cast has read
             break
         elif casts:
             read_later.update(operation.reads)
     return merged(operations, casts, torch.float32, at)
-
-
-def writes(operation: Operation) -> bool:
-    return operation.function is not cast_all and operation.function._schema.is_mutable
 
 
 def merged(operations: list[Operation], casts: list[Operation], dtype: torch.dtype, at: int) -> list[Operation]:

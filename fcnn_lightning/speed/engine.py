@@ -18,7 +18,7 @@ from .deferred import CallQueue
 from .listener import COMPILED
 from .nested import take_apart
 from .obstacles import USE_A_BUFFER, Obstacle
-from .optimizers import Optimizers
+from .optimizers import TIDY_EVERY, Optimizers
 from .program import Program
 from .trace import Trace
 from .watching import Observation, Recording, Step, listen, watch
@@ -77,6 +77,8 @@ class Engine:
 
     def __call__(self, batch: Any, index: int | None = None) -> Any:
         self.updates += 1
+        if self.updates % TIDY_EVERY == 0:
+            self.optimizers.drop_tiny_momentum()
         inputs: list[Tensor] = []
         layout = take_apart(batch, inputs)
         is_autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")

@@ -26,7 +26,7 @@ def name_of(function: Any) -> str:
 
 
 def as_line(operation: Operation) -> str:
-    call = f"{name_of(operation.function)}({operation.arguments})"
+    call = f"{name_of(operation.function)}({operation.arguments})" if operation.function else operation.arguments
     return f"{operation.results} = {call}" if operation.results else call
 
 
@@ -35,9 +35,10 @@ def as_source(operations: Sequence[Operation], inputs: int, outputs: Sequence[st
     lines.append(f"def kernels({', '.join(f'in{number}' for number in range(inputs))}):")
     body = [operation for operation in operations if not operation.once]
     last_use = {name: number for number, operation in enumerate(body) for name in (*operation.reads, *operation.makes)}
+    made = {name for operation in body for name in operation.makes}
     finished: dict[int, list[str]] = {}
     for name, number in last_use.items():
-        if name.startswith("t") and name not in outputs:
+        if name in made and name not in outputs:
             finished.setdefault(number, []).append(name)
     for number, operation in enumerate(body):
         lines.append(f"    {as_line(operation)}")
@@ -51,7 +52,7 @@ def make_kernels(
     operations: Sequence[Operation], inputs: int, outputs: Sequence[str], kept: Mapping[str, Any]
 ) -> Kernels:
     scope = {"torch": torch, "device": torch.device, "inf": math.inf, "nan": math.nan}
-    scope |= {name_of(op.function): getattr(op.function, "_op", op.function) for op in operations}
+    scope |= {name_of(op.function): getattr(op.function, "_op", op.function) for op in operations if op.function}
     scope |= {name: value.detach() if isinstance(value, Tensor) else value for name, value in kept.items()}
     exec(compile(as_source(operations, inputs, outputs), "<replayed kernels>", "exec"), scope)
     return scope.pop("kernels")  # type: ignore[return-value]

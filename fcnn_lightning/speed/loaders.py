@@ -1,7 +1,7 @@
 """FastTrainer's choice for each loader: resident where that is safe and pays, and otherwise as it is."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -92,10 +92,12 @@ class GuardedLoader(ResidentLoader):
         # Not a generator: Lightning starts a loader before its sanity check, and the seed must be drawn at that time.
         return iter(self.loader) if self.is_outdated else map(self.batch, self.start_sampling())
 
-    def batch(self, indices: Sequence[int]) -> Any:
+    def batch(self, indices: torch.Tensor) -> Any:
         if self.loader.num_workers == 0:  # workers would not see a change before the next epoch
             self.check(quickly=True)
-        return self.loader.collate_fn(fetch(self.loader, indices)) if self.is_outdated else super().batch(indices)
+        if self.is_outdated:
+            return self.loader.collate_fn(fetch(self.loader, indices.tolist()))
+        return super().batch(indices)
 
     def check(self, quickly: bool) -> None:
         if not self.is_outdated:

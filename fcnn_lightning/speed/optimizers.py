@@ -16,6 +16,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 SWAPPED = ("lr", "fused", "foreach")
+TINY_MOMENTUM, TIDY_EVERY = 1e-30, 128  # that many updates at a momentum of 0.9 leave it above 1e-38
 
 
 def can_fuse(optimizer: Any) -> bool:
@@ -72,6 +73,17 @@ class Optimizers:
 
     def rates_of(self, optimizers: Iterable[Optimizer]) -> list[LearningRates]:
         return [self.rates[optimizer] for optimizer in optimizers if optimizer in self.rates]
+
+    def drop_tiny_momentum(self) -> None:
+        """A dead unit's momentum shrinks until it is a denormal number, on which a CPU can be a hundred times slower.
+
+        Long before that, it is too small to change a weight.
+        """
+        for optimizer in self.rates:
+            for state in optimizer.state.values():
+                momentum = state.get("momentum_buffer", state.get("exp_avg"))
+                if momentum is not None and momentum.is_cpu and momentum.dtype == torch.float32:
+                    torch.hardshrink(momentum, TINY_MOMENTUM, out=momentum)
 
     @contextmanager
     def fusing(self) -> Iterator[None]:

@@ -13,6 +13,7 @@ from .deferred import CallQueue
 from .kernels import Kernels, make_kernels
 from .nested import put_together
 from .optimizers import LearningRates
+from .simplify import simplify
 from .watching import Recording
 
 
@@ -38,8 +39,10 @@ class Program:
         gradient_names = [name for _, name in bound if name and name[0] != "k"]
 
         graph = graph_for(self.device)
-        self.operations = gather_casts(trace.operations, trace.dtypes) if graph else trace.operations
         outputs = [*self.output_names, *gradient_names]
+        self.operations = simplify(trace, outputs)
+        if graph:
+            self.operations = gather_casts(self.operations, trace.dtypes)
         self.kernels: Kernels = make_kernels(self.operations, inputs, outputs, trace.kept | trace.constants)
         if graph:
             self.kernels = GraphedKernels(self.kernels, graph, len(self.output_names), recording.changed_inputs)
@@ -52,8 +55,9 @@ class Program:
         """One update. Returns what the step would have returned."""
         for rates in self.rates:
             rates.refresh()
-        # The kernels have their casts already.
-        with torch.autocast(self.device.type, enabled=False) if is_autocast else nullcontext():
+        # The kernels have their casts and their backward pass already.
+        no_autocast = torch.autocast(self.device.type, enabled=False) if is_autocast else nullcontext()
+        with no_autocast, torch._C._AutoDispatchBelowAutograd():
             outputs = self.kernels(*inputs)
         for weight, gradient in zip(self.with_gradient, outputs[len(self.output_names) :]):
             weight.grad = gradient

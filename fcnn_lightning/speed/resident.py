@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DistributedSampler
+from torch import Tensor
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from ..errors import InputError
 from .indexed import IndexedLoader, to_device
@@ -35,21 +36,45 @@ class ResidentLoader(IndexedLoader):
             raise InputError("resident: every rank would get the same batches. Give the loader a DistributedSampler.")
         yield from map(self.batch, self.start_sampling())
 
-    def start_sampling(self) -> Iterator[Sequence[int]]:
+    def start_sampling(self) -> Iterator[Tensor]:
         """Draws what a DataLoader draws, so that the same seed gives the same order, and the same dropout."""
         loader = self.loader
         if not (loader.persistent_workers and self.has_started):
-            batches = iter(self.batch_sampler)
+            batches = self.sample()
             torch.empty((), dtype=torch.int64).random_(generator=self.generator)  # the workers' seed
         self.has_started = True
         if loader.num_workers == 0:
             return batches
-        return looking_ahead(iter(self.batch_sampler), loader.num_workers * loader.prefetch_factor)
+        return looking_ahead(self.sample(), loader.num_workers * loader.prefetch_factor)
 
-    def batch(self, indices: Sequence[int]) -> Any:
+    def sample(self) -> Iterator[Tensor]:
+        """The indices of each batch, on the device. A sampler of the user's own is asked only when a batch is due."""
+        if is_usual(self.batch_sampler):
+            return self.whole_epoch()
+        return map(self.as_tensor, self.batch_sampler)
+
+    def whole_epoch(self) -> Iterator[Tensor]:
+        order, size = self.as_tensor(list(self.batch_sampler.sampler)), self.batch_sampler.batch_size
+        for start in range(0, len(self) * size, size):
+            yield order[start : start + size]
+
+    def as_tensor(self, indices: Sequence[int]) -> Tensor:
         numbers = np.array(indices, dtype=np.int64)
         numbers[numbers < 0] += len(self.dataset)
-        return self.batch_of(self.columns, to_device(torch.from_numpy(numbers), self.columns.tensors[0].device))
+        return to_device(torch.from_numpy(numbers), self.columns.tensors[0].device)
+
+    def batch(self, indices: Tensor) -> Any:
+        return self.batch_of(self.columns, indices)
+
+
+def is_usual(batch_sampler: Any) -> bool:
+    """What `shuffle=True` or `shuffle=False` makes. Its whole order is settled by the first batch."""
+    if type(batch_sampler) is not BatchSampler:
+        return False
+    sampler = batch_sampler.sampler
+    if type(sampler) is RandomSampler:
+        return sampler.generator is None and sampler.num_samples <= len(sampler.data_source)
+    return type(sampler) is SequentialSampler
 
 
 def looking_ahead(batches: Iterator[Any], count: int) -> Iterator[Any]:

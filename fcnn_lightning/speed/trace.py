@@ -32,12 +32,21 @@ READS_A_VALUE = "the step reads a tensor's value in Python, as .item(), float() 
 
 @dataclass(frozen=True)
 class Operation:
-    function: Any  # such as torch.ops.aten.addmm.default
+    function: Any  # such as torch.ops.aten.addmm.default; None only gives a tensor a second name
     arguments: str  # such as "k1, in0, t0"
     results: str  # such as "t1"; empty if it only works in place
     reads: tuple[str, ...]
     makes: tuple[str, ...]
-    once: bool = False  # a view of kept tensors, which is the same in every update
+    once: bool = False  # it is the same in every update, as a view of a weight is
+
+    @property
+    def is_view(self) -> bool:
+        return self.function is None or getattr(self.function, "is_view", False)
+
+    @property
+    def writes(self) -> bool:
+        """Whether it changes one of its arguments."""
+        return hasattr(self.function, "_schema") and self.function._schema.is_mutable
 
 
 @dataclass(frozen=True)
@@ -76,6 +85,7 @@ class Trace(TorchDispatchMode):
         self.device: torch.device | None = None
         self.kernels = self.elements = 0  # how many operations do work, and how many numbers they read or make
         self.dtypes: dict[str, torch.dtype] = {}
+        self.shapes: dict[str, torch.Size] = {}
         # Weak, since holding a tensor would keep its memory, and make autograd copy a gradient that it could reuse.
         self.names: dict[int, tuple[weakref.ref[Tensor], str]] = {}
         self.shared: set[str] = set()  # names that stand for more than one tensor object, or outlive the update
@@ -188,7 +198,7 @@ class Trace(TorchDispatchMode):
 
     def give_name(self, tensor: Tensor, name: str) -> str:
         self.names[id(tensor)] = weakref.ref(tensor), name
-        self.dtypes[name] = tensor.dtype
+        self.dtypes[name], self.shapes[name] = tensor.dtype, torch.Size() if tensor.is_nested else tensor.shape
         return name
 
     def known_name(self, tensor: Tensor) -> str | None:

@@ -14,6 +14,7 @@ from ..recipes import SMALL
 
 def test_the_command_writes_every_part(monkeypatch):
     monkeypatch.setattr(suite, "QUICK_ROWS", 256)
+    monkeypatch.setattr(suite, "QUICK_MODULE_ROWS", 320)
     monkeypatch.setattr(suite, "BATCH_SIZES", (256,))
     monkeypatch.setattr(contenders, "NAIVE_ROWS", 4)
     monkeypatch.setattr("fcnn_lightning.benchmark.race.QUICK_SECONDS", 0.1)

@@ -177,5 +177,21 @@ def test_the_code_around_a_graph_gives_autocasts_numbers_with_two_casts(can_capt
         torch.testing.assert_close(fast.run(step), expected, rtol=1e-2, atol=1e-3)
     assert step.engine.uses_a_graph == can_capture and len(notices) == (not can_capture)
     (variant,) = step.engine.variants.values()
-    names = [operation.function.__name__ for operation in variant.program.operations]
+    names = [operation.function.__name__ for operation in variant.program.operations if operation.function]
     assert names.count("cast_all") == 2 and names.count("_to_copy.default") == 3  # the input, the logits, and back
+
+
+def test_a_dead_units_momentum_never_becomes_denormal():
+    weight = torch.ones(2, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], 0.1, momentum=0.9)
+
+    @replayed
+    def step(x):
+        optimizer.zero_grad()
+        (weight * x).sum().backward()
+        optimizer.step()
+
+    for update in range(900):
+        step(torch.tensor([update == 0, 1e-20]))
+    dead, faint = optimizer.state[weight]["momentum_buffer"].tolist()
+    assert dead == 0 and faint == pytest.approx(1e-19, abs=1e-22) and weight[0].item() == pytest.approx(0, abs=1e-6)

@@ -1,4 +1,4 @@
-# Which rate, decay and smoothing suit the sprint recipe? Needs the `search` extra.
+# Which learning rate, weight decay and label smoothing suit the sprint recipe? Needs the `search` extra.
 base: sprint
 search:
   trials: 32

@@ -1,5 +1,6 @@
 """The pictures of a comparison."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
@@ -35,10 +36,9 @@ def overview(groups: Sequence[Group], trend: Trend | None = None) -> Picture:
             axes.errorbar(
                 fmean(values), n, xerr=100 * g.error_bar("val_accuracy"), fmt="o", color=colours.get(id(g), GREY)
             )
-    axes.set_yticks(
-        range(len(shown)), [literal(g.name, 60) + " (diverged)" * bool(g.missing["diverged"]) for g in shown]
-    )
-    part = f"the best {len(shown)} of {len(groups)}; " * (len(shown) < len(groups))
+    labels = [literal(g.name, 60) + (" (diverged)" if g.missing["diverged"] else "") for g in shown]
+    axes.set_yticks(range(len(shown)), labels)
+    part = f"the best {len(shown)} of {len(groups)}; " if len(shown) < len(groups) else ""
     tidy(
         axes,
         ylim=(max(len(shown), 1) - 0.4, -0.6),
@@ -73,7 +73,7 @@ def draw_trend(axes: Any, trend: Trend) -> None:
         known = [(value, 100 * fmean(g.values(key)), 100 * g.error_bar(key)) for value, g in line if g.values(key)]
         if known:
             values, means, bars = zip(*known)
-            axes.errorbar(values, means, bars, marker="o", markersize=4, **style)
+            axes.errorbar(values, means, bars if key == "val_accuracy" else None, marker="o", markersize=4, **style)
 
     if len(trend.lines) == 1:
         (line,) = trend.lines.values()
@@ -121,7 +121,8 @@ def mean_curve(group: Group, tag: str) -> tuple[list[float], list[float]]:
 def against_settings(groups: Sequence[Group], space: dict[str, Any]) -> Picture:
     """For a search: validation accuracy against each setting."""
     ranked, columns = ranking(groups), min(3, len(space))
-    figure = Picture(3.6 * columns + 0.5, 3.1 * (rows := -(-len(space) // columns)))
+    rows = math.ceil(len(space) / columns)
+    figure = Picture(3.6 * columns + 0.5, 3.1 * rows)
     for n, (key, spec) in enumerate(space.items(), 1):
         axes = figure.add_subplot(rows, columns, n)
         places = [spec.index(g.point[key]) if isinstance(spec, list) else g.point[key] for g in ranked]
@@ -132,9 +133,9 @@ def against_settings(groups: Sequence[Group], space: dict[str, Any]) -> Picture:
             axes.set_xlim(-0.5, len(spec) - 0.5)
         elif spec.get("log") and ranked:
             axes.set_xscale("log")
-            axes.xaxis.set(
-                major_formatter="{x:g}",
-                **({"minor_formatter": NullFormatter()} if spec["high"] > 20 * spec["low"] else {}),
-            )
-        tidy(axes, xlabel=key, ylabel="validation accuracy, %" * (n % columns == 1 % columns))
+            axes.xaxis.set_major_formatter("{x:g}")
+            if spec["high"] > 20 * spec["low"]:
+                axes.xaxis.set_minor_formatter(NullFormatter())
+        starts_a_row = (n - 1) % columns == 0
+        tidy(axes, xlabel=key, ylabel="validation accuracy, %" if starts_a_row else "")
     return figure

@@ -13,7 +13,7 @@ TRAIN_SIZE = "data.train_size"
 class Trend:
     key: str
     lines: dict[str, list[tuple[float, Group]]]  # by the other settings, in words: each value in order, and its runs
-    left_out: list[str]  # values of the setting that are not numbers, such as null
+    left_out: list[str]  # values that are not numbers, such as null, and settings that diverged
 
     @property
     def values(self) -> list[float]:
@@ -26,21 +26,21 @@ class Trend:
 
     @property
     def caption(self) -> str:
-        text = "Bars show the table's interval or spread."
+        text = "Bars show the interval or the standard deviation that the table gives."
         if len(self.lines) > 1:
             return text
         return (
-            f"{text} Training accuracy is the mean over the batches of the model's last epoch, as they were trained "
-            "on. A wide gap between the two lines means overfitting."
+            f"{text} Training accuracy is the mean over the batches of the model's last epoch, with any dropout "
+            "and while the weights still improved, so it can lie below validation. Far above it, it means overfitting."
         )
 
 
 def trend_of(groups: Sequence[Group]) -> Trend | None:
     """Of several numeric settings, the one with the most values is the axis, and the others make the lines."""
-    scored = [group for group in groups if group.values("val_accuracy")]
-    keys = [key for key in scored[0].point if key not in ("run", "data.fold")] if scored else []
-    varied = [key for key in keys if len({repr(group.point[key]) for group in scored}) > 1]
-    trends = [trend for key in varied if (trend := along(key, varied, scored))]
+    ended = [group for group in groups if group.values("val_accuracy") or group.missing["diverged"]]
+    keys = [key for key in ended[0].point if key not in ("run", "data.fold")] if ended else []
+    varied = [key for key in keys if len({repr(group.point[key]) for group in ended}) > 1]
+    trends = [trend for key in varied if (trend := along(key, varied, ended))]
     return max(trends, key=lambda trend: len(trend.values), default=None)
 
 
@@ -49,7 +49,9 @@ def along(key: str, varied: list[str], groups: Sequence[Group]) -> Trend | None:
     left_out = set()
     for group in groups:
         value = group.train_images if key == TRAIN_SIZE and group.train_images else group.point[key]
-        if type(value) in (int, float):
+        if group.missing["diverged"]:  # the mean of its other seeds would flatter it
+            left_out.add(f"{group.name} diverged")
+        elif type(value) in (int, float):
             others = [f"{name.rpartition('.')[2]}={shown_value(group.point[name])}" for name in varied if name != key]
             lines.setdefault(", ".join(others).removeprefix("variant="), []).append((value, group))
         else:

@@ -70,6 +70,12 @@ def test_a_numeric_setting_gets_a_line_for_each_value_of_another():
     assert lines["activation=tanh"] == [[0, 1e-4, 1e-2], pytest.approx(tanh)]
 
 
+def test_a_value_that_diverged_is_named_on_the_axis():
+    spec = {"base": "cpu", "set": FIXED | {"model.lr": 0.05}, "grid": {"model.weight_decay": [0, 0.01, 1000]}}
+    axes, lines = drawn_lines(run_sweep(spec, "out"))
+    assert lines["validation"][0] == [0, 0.01] and "weight_decay=1000.0 diverged" in axes.get_xlabel()
+
+
 def test_a_net_and_data_from_python_serve_every_trial(sample, capsys):
     data = (sample.train.images[:600], sample.train.labels[:600]), (sample.test.images[:99], sample.test.labels[:99])
     sweep = run_sweep(TWO_RATES, "out", net=usual, data=data)

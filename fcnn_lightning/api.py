@@ -10,7 +10,7 @@ from .console import hushed
 from .data.sources import IN_MEMORY, from_memory
 from .errors import InputError, check_range
 from .hardware import is_main_process
-from .model.own_net import NetMaker, import_net
+from .model.own_net import NetMaker
 from .runs.folder import CHECKPOINT
 from .runs.state import state_of
 from .runs.stored import StoredRun
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lightning import Callback
     from matplotlib.figure import Figure
 
+    from .model.classifier import FCNNClassifier
     from .reports.comparison import Comparison
 
 
@@ -31,11 +32,16 @@ class Run(StoredRun):
         check_range("epochs", epochs, 1)
         done, config = self.result["epochs"], self.config
         self.trained  # noqa: B018  # refuses a run that lacks its weights, or a net of the user's own
+        name = (state_of(self.path).identity or {}).get("module")
+        if name and self._module is None:
+            raise InputError(f"{self.path} was trained by {name}. Pass it again: Run.open(path, module={name})")
         more = {"trainer.max_epochs": done + epochs, "trainer.max_steps": -1, "trainer.max_time": None}
-        more |= {"ckpt_path": str((self.path / CHECKPOINT).absolute()), "net": None}
+        more |= {"ckpt_path": str((self.path / CHECKPOINT).absolute()), "net": None, "module": None}
         folder = self.path.resolve().with_name(f"{self.path.resolve().name}+{epochs}")
         data = self._data if data is None else data
-        return train(None, config | more, run_dir=folder, net=self._net, data=data, verbose=verbose)
+        return train(
+            None, config | more, run_dir=folder, net=self._net, module=self._module, data=data, verbose=verbose
+        )
 
     def summary(self) -> str:
         from .reports.summary import summary
@@ -75,14 +81,16 @@ def train(
     run_dir: str | Path | None = None,
     callbacks: Sequence["Callback"] = (),
     net: NetMaker | str | None = None,
+    module: "type[FCNNClassifier] | str | None" = None,
     data: Any = None,
     verbose: bool = True,
 ) -> Run:
     """Train with a preset or a YAML file, and dotted overrides such as `{"model.lr": 0.2}`.
 
-    `net` is a net of your own: a class, a function without arguments, or an instance, which is copied. `data` is
-    `(x, y)`, `((x, y), (x_test, y_test))` or a torch Dataset. The same call again resumes the run, or returns it if it
-    is finished. Raises InputError or RunFailed.
+    `net` is a net of your own: a class, a function without arguments, or an instance, which is copied. `module` is a
+    subclass of FCNNClassifier, with your own loss, training step or optimizer. `data` is `(x, y)`,
+    `((x, y), (x_test, y_test))` or a torch Dataset. The same call again resumes the run, or returns it if it is
+    finished. Raises InputError or RunFailed.
     """
     from .settings.parsing import from_python
     from .training.launch import launch
@@ -90,8 +98,9 @@ def train(
     overrides = flatten(overrides or {}) | ({"run_dir": str(run_dir)} if run_dir else {})
     overrides |= {} if data is None else {"data.source": IN_MEMORY}
     with nullcontext() if verbose else hushed():
-        settings = from_python(config, overrides, callbacks).with_net(import_net(net) if isinstance(net, str) else net)
-        run = Run(launch(settings, None if data is None else from_memory(data), verbose), settings.net)
+        settings = from_python(config, overrides, callbacks).with_net(net).with_module(module)
+        folder = launch(settings, None if data is None else from_memory(data), verbose)
+    run = Run(folder, settings.net, module=settings.module)
     run._data = data
     if verbose and is_main_process():
         print(run.summary())

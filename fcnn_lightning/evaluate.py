@@ -5,6 +5,7 @@ import json
 
 from .api import Run
 from .console import run_command
+from .own_code.importing import add_own_code_flags
 
 
 def main() -> None:
@@ -12,9 +13,9 @@ def main() -> None:
     parser.add_argument("run", help="a run folder, or a checkpoint")
     parser.add_argument("--data", metavar="PATH", help="other labelled data; by default the run's own test set")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--net", metavar="MODULE:NAME", help="the net, if the run trained one of your own")
+    add_own_code_flags(parser)
     args = parser.parse_args()
-    scores = Run.open(args.run, args.net).evaluate(args.data)
+    scores = Run.open(args.run, args.net, args.module).evaluate(args.data)
     print(json.dumps(scores.as_dict()) if args.json else scores)
 
 

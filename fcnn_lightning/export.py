@@ -4,6 +4,7 @@ import argparse
 
 from .api import Run
 from .console import run_command
+from .own_code.importing import add_own_code_flags
 
 
 def main() -> None:
@@ -11,9 +12,9 @@ def main() -> None:
     parser.add_argument("run", help="a run folder, or a checkpoint")
     parser.add_argument("--format", choices=["onnx", "pt2"], help="by default, the ending of the output")
     parser.add_argument("--output", metavar="FILE", required=True)
-    parser.add_argument("--net", metavar="MODULE:NAME", help="the net, if the run trained one of your own")
+    add_own_code_flags(parser)
     args = parser.parse_args()
-    print(Run.open(args.run, args.net).export(args.output, args.format))
+    print(Run.open(args.run, args.net, args.module).export(args.output, args.format))
 
 
 if __name__ == "__main__":

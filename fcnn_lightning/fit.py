@@ -12,7 +12,8 @@ from .training.launch import launch
 
 
 def main() -> None:
-    run = Run(launch(from_arguments(sys.argv[1:])))
+    settings = from_arguments(sys.argv[1:]).with_net().with_module()
+    run = Run(launch(settings), settings.net, module=settings.module)
     if is_main_process():
         print(run.summary())
     if torch.distributed.is_initialized():

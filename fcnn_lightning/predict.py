@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from .api import Run
 from .console import csv_text, notice, run_command, spreadsheet_text
 from .errors import InputError
+from .own_code.importing import add_own_code_flags
 from .runs.prediction import Prediction, predictions
 
 COLUMNS = ("input", "label", "class", "probability")
@@ -35,7 +36,7 @@ def main() -> int:
     parser.add_argument("--top_k", type=int, default=1, help="rows for each input, the likeliest class first")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--invert", choices=["auto", "yes", "no"], default="auto", help="swap dark and light")
-    parser.add_argument("--net", metavar="MODULE:NAME", help="the net, if the run trained one of your own")
+    add_own_code_flags(parser)
     args = parser.parse_intermixed_args()
     status = 0
 
@@ -44,7 +45,7 @@ def main() -> int:
         notice(f"error: {error}")
         status = 2
 
-    trained = Run.open(args.run, args.net).trained
+    trained = Run.open(args.run, args.net, args.module).trained
     rows = predictions(trained, args.inputs, args.top_k, args.invert, skip)
     (print_json if args.json else print_csv)(rows)
     return status

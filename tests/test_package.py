@@ -20,6 +20,7 @@ FLOORS = [
     {"hardware", "console", "storage"},
     {"speed"},
     {"data", "model"},
+    {"own_code"},
     {"settings", "examples"},
     {"runs", "diagnosis"},
     {"reports"},

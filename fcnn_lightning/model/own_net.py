@@ -1,12 +1,9 @@
 """A net of the user's own, in place of the built-in one."""
 
 import hashlib
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -32,29 +29,6 @@ class OwnNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.own(x.view(-1, 1, *self.image_shape).clone())  # a copy, as the net may change it in place
-
-
-def import_net(path: str) -> NetMaker:
-    """`module:Name`, with the module in the working folder or installed. `mine.py:Name` will do too."""
-    module, colon, name = path.rpartition(":")
-    if path.startswith("<"):
-        raise InputError(f"this run's net was {path}, which cannot be imported. Pass it again: train(..., net=...)")
-    if not colon:
-        raise InputError(f"net is {path!r}; expected module:Name, such as my_net:MyNet for a class in my_net.py")
-    file = Path(module)
-    sys.path.insert(0, folder := str(file.parent.absolute()))
-    try:
-        return resolve_name(f"{file.name.removesuffix('.py')}:{name}")
-    except Exception as error:  # the user's module can fail in any way
-        raise InputError(f"net {path} cannot be imported: {type(error).__name__}: {error}") from error
-    finally:
-        sys.path.remove(folder)
-
-
-def path_of(maker: NetMaker) -> str:
-    """How config.yaml names a net that was passed from Python."""
-    name = getattr(maker, "__qualname__", "<")
-    return f"<a {type(maker).__name__} from Python>" if "<" in name else f"{maker.__module__}:{name}"
 
 
 def make_own(maker: NetMaker, image_shape: tuple[int, int], classes: int) -> OwnNet:

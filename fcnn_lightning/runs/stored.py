@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..console import notice
 from ..errors import InputError
-from ..model.own_net import NetMaker, import_net
+from ..model.own_net import NetMaker
+from ..own_code.importing import imported
 from .folder import CHECKPOINT, CONFIG, MANIFEST, RESULT, Point, read_checkpoint
 from .prediction import Prediction, predictions
 from .state import State, settings_in, state_of
@@ -19,23 +20,27 @@ Opened = TypeVar("Opened", bound="StoredRun")
 
 
 class StoredRun:
-    def __init__(self, path: Path, net: NetMaker | str | None = None, checkpoint: Path | None = None) -> None:
-        self.path, self._net, self._checkpoint = path, net, checkpoint
+    def __init__(
+        self, path: Path, net: NetMaker | str | None = None, checkpoint: Path | None = None, module: Any = None
+    ) -> None:
+        self.path, self._checkpoint = path, checkpoint
+        self._net, self._module = net, module
 
     @classmethod
-    def open(cls: type[Opened], path: str | Path, net: NetMaker | str | None = None) -> Opened:
-        """A run folder, or a checkpoint such as a ModelCheckpoint's best. `net` is the user's own, if it had one."""
+    def open(cls: type[Opened], path: str | Path, net: NetMaker | str | None = None, module: Any = None) -> Opened:
+        """A run folder, or a checkpoint such as a ModelCheckpoint's best. `net` and `module` are as in `train`."""
         folder = Path(path).expanduser()
         if folder.is_file() and not (folder.name == CHECKPOINT and (folder.parent / CONFIG).exists()):
             read_checkpoint(folder, tensors=False, of_a_run=False)
-            return cls(next((up for up in folder.parents if (up / MANIFEST).exists()), folder.parent), net, folder)
+            run_folder = next((up for up in folder.parents if (up / MANIFEST).exists()), folder.parent)
+            return cls(run_folder, net, folder, module)
         folder = folder.parent if folder.name == CHECKPOINT else folder
         if not state_of(folder).manifest:
             if (folder / MANIFEST).exists():
                 raise InputError(f"{folder} has an empty {MANIFEST} and no checkpoint. Run its command again.")
             problem = f"is not a run folder: it has no {MANIFEST}" if folder.exists() else "does not exist"
             raise InputError(f"{folder} {problem}")
-        return cls(folder, net)
+        return cls(folder, net, module=module)
 
     @property
     def finished(self) -> bool:
@@ -64,7 +69,7 @@ class StoredRun:
 
     @cached_property
     def trained(self) -> Trained:
-        net = import_net(self._net) if isinstance(self._net, str) else self._net
+        net = imported(self._net, "net")
         if self._checkpoint:
             return Trained.load(self._checkpoint, net)
         state = state_of(self.path)

@@ -29,7 +29,7 @@ STRUCTURAL = {
     *(f"model.{name}" for name in ("num_layers", "hidden_size", "pixel_power", "whitening")),
     *(f"model.{name}" for name in ("init_radius", "init_waves", "distance_decay")),
     *(f"model.{name}" for name in ("hidden_sizes", "activation", "batch_norm", "optimizer", "output_lr")),
-    *("model.patterns", "model.members", "net"),
+    *("model.patterns", "model.members", "net", "module"),
     *(f"data.{name}" for name in ("classes", "train_size", "folds", "fold")),
 }
 Identity = dict[str, Any]
@@ -47,6 +47,8 @@ def identity_of(settings: Settings, images: ImageSet) -> Identity:
             identity["net"] = own_net.describe(
                 own_net.make_own(settings.net, images.image_shape, len(images.class_names))
             )
+    if settings.module is not None:
+        identity["module"] = settings.module.__name__
     return identity | {"data": images.fingerprint}
 
 

@@ -23,7 +23,9 @@ from ..data.sources import IN_MEMORY, NAMED_SOURCES
 from ..errors import InputError, check_range
 from ..model.assembly import check_settings
 from ..model.classifier import FCNNClassifier
-from ..model.own_net import BUILT_IN_SETTINGS, NetMaker, import_net, path_of
+from ..model.own_net import BUILT_IN_SETTINGS, NetMaker
+from ..own_code.importing import imported, path_of
+from ..own_code.subclass import checked_module
 from .yaml_files import find_config, flatten, read_yaml
 
 DESCRIPTION = """Train a fully connected net. The same command again resumes it.
@@ -49,7 +51,8 @@ class FitCLI(LightningCLI):
         add = parser.add_argument
         add("--seed_everything", type=int, default=0, help="The seed of the weights, the order and the augmentation.")
         add("--run_dir", type=str | None, help="The run folder; by default runs/<preset>-<hash of the settings>.")
-        add("--net", type=str | None, help="A net of your own, as module:Name, in place of the built-in one.")
+        add("--net", type=str | None, help="A net of your own, as file:Name, in place of the built-in one.")
+        add("--module", type=str | None, help="Your own subclass of FCNNClassifier, as file:Name.")
         add("--ckpt_path", type=str | None, help="Go on from this checkpoint, in a run folder of its own.")
         add("--checkpoint_seconds", type=float, default=30.0, help="The least time between checkpoints.")
         add("--val_points", type=int, default=10, help="Points of the validation curves; 0 gives one an epoch.")
@@ -108,6 +111,7 @@ class Settings:
     loggers: Sequence[Logger] = ()  # likewise
     net: NetMaker | None = None  # the user's own
     ignored: Sequence[str] = ()  # settings of the built-in net, where there is the user's
+    module: type[FCNNClassifier] | None = None  # the user's subclass
 
     def __getitem__(self, key: str) -> Any:
         return self.values[key]
@@ -135,14 +139,25 @@ class Settings:
     def changed(self, values: Mapping[str, Any]) -> "Settings":
         return replace(self, values=self.values | dict(values))
 
-    def with_net(self, net: NetMaker | None = None) -> "Settings":
+    def with_net(self, net: NetMaker | str | None = None) -> "Settings":
         """With the net that is given or else named, if any. What describes the built-in one is then at its default."""
         if (net is None and not self["net"]) or self.net is not None:
             return self
+        given = self["net"] if net is None else net
+        path = given if isinstance(given, str) else path_of(given)
         unused = {f"model.{name}": defaults()[f"model.{name}"] for name in BUILT_IN_SETTINGS}
-        settings = self.changed(unused | {"net": self["net"] if net is None else path_of(net)})
+        settings = self.changed(unused | {"net": path})
         ignored = [key for key in unused if self[key] != unused[key]]
-        return replace(settings, net=import_net(self["net"]) if net is None else net, ignored=ignored)
+        return replace(settings, net=imported(given, "net"), ignored=ignored)
+
+    def with_module(self, module: type[FCNNClassifier] | str | None = None) -> "Settings":
+        """With the subclass that is given or else named, if any."""
+        given = self["module"] if module is None else module
+        if given is None or self.module is not None:
+            return self
+        found = checked_module(imported(given, "module"))
+        path = given if isinstance(given, str) else path_of(given)
+        return replace(self.changed({"module": path}), module=found)
 
     def trainer_options(self) -> dict[str, Any]:
         """The Trainer flags that differ from the defaults, with callbacks and the like made into objects."""

@@ -19,6 +19,7 @@ from ..data.images import ImageSet
 from ..data.sources import IN_MEMORY
 from ..errors import InputError
 from ..model.assembly import make_preprocess
+from ..model.classifier import FCNNClassifier
 from ..model.own_net import BUILT_IN_SETTINGS, NetMaker
 from ..reports.statistics import maker_name
 from ..runs.state import state_of
@@ -54,17 +55,18 @@ class Given:
     """
 
     net: NetMaker | None = None
+    module: type[FCNNClassifier] | None = None
     images: ImageSet | None = None
 
     def replaced(self) -> dict[str, str]:
         """For each setting that an object replaces, the keyword that passed it."""
-        objects = {("net", "net="): self.net, ("data.source", "data="): self.images}
+        objects = {("net", "net="): self.net, ("module", "module="): self.module, ("data.source", "data="): self.images}
         return {key: keyword for (key, keyword), value in objects.items() if value is not None}
 
     def applied_to(self, settings: Settings) -> Settings:
         if self.images is not None:
             settings = settings.changed({"data.source": IN_MEMORY})
-        return settings.with_net(self.net)
+        return settings.with_net(self.net).with_module(self.module)
 
 
 class Planner:

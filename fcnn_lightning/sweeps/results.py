@@ -22,7 +22,9 @@ COLLAPSE = 0.03  # a fresh seed that scores this much less than a search's winne
 
 
 class Sweep(Comparison):
-    def __init__(self, path: Path, manifest: Mapping[str, Any] | None = None, nets: Any = None) -> None:
+    def __init__(
+        self, path: Path, manifest: Mapping[str, Any] | None = None, nets: Any = None, modules: Any = None
+    ) -> None:
         """The one who ran the sweep passes its `manifest`, as another grid in the folder may have replaced the file."""
         if not (manifest := manifest or read_record(path / SWEEP_MANIFEST, "trials")):
             problem = f"{SWEEP_MANIFEST} is missing, empty or cut off"
@@ -31,6 +33,7 @@ class Sweep(Comparison):
             )
         self.path, self.title = path, f"Sweep {path.resolve().name}"
         self._nets = nets  # the user's own: one for all trials that have one, or a dict by folder
+        self._modules = modules  # likewise
         self._data: Any = None  # what `run_sweep` was given
         self._space, notes = manifest.get("space"), []
         groups, self._fresh = dict[str, Group](), Group({})
@@ -83,8 +86,8 @@ class Sweep(Comparison):
         return sentences
 
     @classmethod
-    def open(cls, path: str | Path, net: NetMaker | str | None = None) -> "Sweep":
-        return cls(Path(path).expanduser(), nets=net)
+    def open(cls, path: str | Path, net: NetMaker | str | None = None, module: Any = None) -> "Sweep":
+        return cls(Path(path).expanduser(), nets=net, modules=module)
 
     @property
     def best_run(self) -> Run:
@@ -93,7 +96,10 @@ class Sweep(Comparison):
             raise InputError(f"{self.path}: {self.verdict}")
         first = self._winner.runs[0]
         net = self._nets.get(first.folder) if isinstance(self._nets, dict) else self._nets
-        run = Run.open(first.folder, net if "net" in first.identity else None)
+        module = self._modules.get(first.folder) if isinstance(self._modules, dict) else self._modules
+        run = Run.open(
+            first.folder, net if "net" in first.identity else None, module if "module" in first.identity else None
+        )
         run._data = self._data
         return run
 

@@ -13,7 +13,9 @@ from typing import Any
 from ..console import counted, notice
 from ..data.sources import from_memory
 from ..errors import FolderBusy, InputError, OutOfMemory, check_range
-from ..model.own_net import NetMaker, import_net
+from ..model.classifier import FCNNClassifier
+from ..model.own_net import NetMaker
+from ..own_code.importing import imported
 from ..runs.folder import DIVERGED, FAILED, FORMAT, MANIFEST, RESULT, SWEEP_MANIFEST, read_record
 from ..runs.lock import locked
 from ..runs.state import State
@@ -37,12 +39,13 @@ def run_sweep(
     max_seconds: float | None = None,
     *,
     net: NetMaker | str | None = None,
+    module: type[FCNNClassifier] | str | None = None,
     data: Any = None,
 ) -> Sweep:
     """Run the trials that are still missing, for at most `max_seconds`, and write the comparison.
 
-    `config` is a sweep file, the name of a shipped one, or a dict with the same keys. `net` and `data` are as in
-    `train`, and serve every trial.
+    `config` is a sweep file, the name of a shipped one, or a dict with the same keys. `net`, `module` and `data` are
+    as in `train`, and serve every trial.
     """
     if max_seconds is not None:
         check_range("max_seconds", max_seconds, 0)
@@ -55,7 +58,8 @@ def run_sweep(
     if not read_record(folder / SWEEP_MANIFEST) and any(folder.glob(f"*/{MANIFEST}")):
         notice(f"In {folder}, {SWEEP_MANIFEST} is missing, empty or cut off. Writing it again.")
     given = Given(
-        net=import_net(net) if isinstance(net, str) else net,
+        net=imported(net, "net"),
+        module=imported(module, "module"),
         images=None if data is None else from_memory(data),
     )
     with on_our_own() as (rank, local_rank, ranks), quiet_lightning():
@@ -134,7 +138,8 @@ class Worker:
 
     def read(self, trials: Sequence[Trial]) -> Sweep:
         nets = {trial.home.folder: trial.home.settings.net for trial in trials}
-        return Sweep(self.folder, self.manifest(trials), nets)
+        modules = {trial.home.folder: trial.home.settings.module for trial in trials}
+        return Sweep(self.folder, self.manifest(trials), nets, modules)
 
     def survey(self, trials: Sequence[Trial]) -> list[Trial]:
         """Refuse foreign folders, repair finished ones, give advice, and return the trials that are still to run."""

@@ -91,7 +91,8 @@ def make_model(plan: Plan, homes: Sequence[Home], images: ImageSet) -> FCNNClass
     if plan.settings.net is None and needed > total_memory(plan.hardware.device):
         raise MemoryError  # before the system kills the process for trying
     torch.manual_seed(seeds[0])
-    model = Trials(each, seeds) if len(homes) > 1 else FCNNClassifier(**each[0], net=plan.settings.net)
+    module = plan.settings.module or FCNNClassifier
+    model = Trials(each, seeds) if len(homes) > 1 else module(**each[0], net=plan.settings.net)
     # `log` costs as much as a GPU's whole chunk, so it is only for callbacks that may monitor the batches' loss.
     model.batch_logging = {"logger": False} if plan.options["callbacks"] else None
     return model

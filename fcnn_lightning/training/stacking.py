@@ -26,7 +26,8 @@ STACKED = ("net.", "locality.")
 def can_stack(plan: Plan) -> bool:
     settings = plan.settings
     is_for_one_run = any(plan.options.get(name) for name in ("callbacks", "logger", "max_time"))
-    is_built_in = settings.net is None and settings["model.members"] == 1 and not settings["ckpt_path"]
+    is_own = settings.net is not None or settings.module is not None
+    is_built_in = not is_own and settings["model.members"] == 1 and not settings["ckpt_path"]
     # Dropout's masks come from one random stream, so a member would not get those that it gets alone.
     return is_built_in and not (plan.stock_reason or is_for_one_run or settings["model.dropout"])
 

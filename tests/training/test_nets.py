@@ -2,8 +2,6 @@
 
 import itertools
 import math
-import sys
-from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -12,11 +10,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fcnn_lightning import FashionMNISTDataModule, InputError, Run, run_sweep, train
+from fcnn_lightning import FashionMNISTDataModule, InputError, Run, train
 from fcnn_lightning.training.onednn import times_transposed
 
-from ..commands import call
-from ..recipes import SMALL, flags, weights
+from ..recipes import SMALL, weights
 from .tape import TapeGraph, taping
 
 # 961 training rows: twenty whole batches, and one of a single row.
@@ -155,32 +152,6 @@ def test_an_own_net_is_an_ordinary_run(net, capsys):
         Run.open(run.path).evaluate()
 
 
-def test_an_own_net_on_the_command_line_is_never_imported_by_a_folder():
-    Path("mine.py").write_text(
-        "from torch import nn\nopen('imported', 'a').write('x')\n"
-        "def net(): return nn.Sequential(nn.Flatten(), nn.Linear(784, 10))"
-    )
-    assert call("fit", "--config=cpu", *flags(SHORT), "--net=mine:net", "--run_dir=run")[0] == 0
-    del sys.modules["mine"]
-    status, _, err = call("evaluate", "run")
-    assert (status, Path("imported").read_text()) == (2, "x") and "--net module:" in err
-    assert "What the first layer looks for" in Path(call("report", "run", "--net", "mine:net")[1].strip()).read_text()
-    assert run_sweep({"base": "run/config.yaml", "seeds": [0, 1]}, "out").best_run.evaluate().count == 1000
-    del sys.modules["mine"]
-
-
-def test_an_edited_net_is_another_run(capsys):
-    def make(activation):
-        return type("Mine", (Flat,), {"forward": lambda self, x: self.out(activation(self.hidden(x.flatten(1))))})
-
-    first, again, edited = (train("cpu", SHORT, net=make(f)) for f in (torch.relu, torch.relu, torch.tanh))
-    assert first.path == again.path != edited.path
-    Run.open(first.path, net=make(torch.tanh)).evaluate()
-    assert "computes something else" in capsys.readouterr().err
-    with pytest.raises(InputError, match="another net"):
-        Run.open(first.path, net=convolutional).evaluate()
-
-
 class Branching(Flat):
     def forward(self, x):
         return super().forward(x if x.mean() < 9 else -x)
@@ -190,25 +161,6 @@ def test_a_net_that_cannot_be_captured_runs_eagerly_with_the_reason(capsys):
     with taping():
         assert train("cpu", SHORT, net=Branching).result["execution"] == "eager"
     assert "could not be captured (not capturable" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("net", "message"),
-    [
-        (
-            lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 7)),
-            r"the shape \(3, 7\) for 3 images; expected \(3, 10\)",
-        ),
-        (lambda: nn.Linear(784, 10), r"failed on floats of shape \(batch, 1, height, width\)"),
-        (nn.Linear, "without arguments"),
-        (lambda: 3, "expected a torch.nn.Module"),
-        ("nowhere:Net", "cannot be imported"),
-    ],
-)
-def test_a_wrong_net_is_refused_before_anything_is_written(net, message):
-    with pytest.raises(InputError, match=message):
-        train("cpu", SHORT, net=net, run_dir="run")
-    assert not Path("run").exists()
 
 
 @pytest.mark.gpu

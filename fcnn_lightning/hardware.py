@@ -203,6 +203,8 @@ def peak_memory(device: torch.device) -> int:
     """In bytes: of the tensors on a GPU, or of the whole process on a CPU. Each system has its own way to tell that."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
     if sys.platform == "darwin":
         import resource
 
@@ -211,8 +213,7 @@ def peak_memory(device: torch.device) -> int:
         for line in Path("/proc/self/status").read_text(encoding="utf-8", errors="replace").splitlines():
             if line.startswith("VmHWM:"):
                 return int(line.split()[1]) * 1024
-    memory = psutil.Process().memory_info()
-    return getattr(memory, "peak_wset", memory.rss)  # psutil knows the peak only on Windows
+    return memory_in_use(device)
 
 
 @cache

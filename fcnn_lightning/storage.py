@@ -16,6 +16,7 @@ from .errors import InputError, RunFailed
 
 PARTIAL = ".partial"
 BAD_PATH = (errno.EISDIR, errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.EINVAL)  # the last: `?` on Windows
+MAX_WINDOWS_PATH = 260  # characters; by default a longer path is "not found" there
 RETRY_SECONDS = (0.01, 0.1, 0.4, 1.5)
 
 
@@ -28,6 +29,8 @@ def writing(path: Path) -> Iterator[None]:
         problem = f"cannot write {path}: {error.strerror or error}."
         if error.errno in BAD_PATH:
             raise InputError(f"{problem} Choose another path.") from error
+        if isinstance(error, FileNotFoundError) and len(os.path.abspath(error.filename or path)) >= MAX_WINDOWS_PATH:
+            raise InputError(f"{problem} The path may be too long for this system. Choose a shorter one.") from error
         if isinstance(error, PermissionError):
             cure = "Close any program that has the file open, or choose a writable folder"
         else:

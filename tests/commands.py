@@ -19,7 +19,7 @@ forks.set_forkserver_preload(["fcnn_lightning.training.launch", __name__])
 
 def call(name, *arguments):
     """Returns the exit status, stdout and stderr. A traceback would fail the test."""
-    out, err = (TextIOWrapper(BytesIO(), write_through=True) for _ in range(2))
+    out, err = (TextIOWrapper(BytesIO(), "utf-8", newline="\n", write_through=True) for _ in range(2))
     argv = [name, *map(str, arguments)]
     with patch.object(sys, "argv", argv), redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as end:
         runpy.run_module(f"fcnn_lightning.{name}", run_name="__main__")

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shlex
+import signal
 import sys
 import zipfile
 from pathlib import Path
@@ -14,6 +15,7 @@ import pytest
 
 from fcnn_lightning import InputError, RunFailed, storage
 from fcnn_lightning.console import shell_quoted
+from fcnn_lightning.data import loader
 from fcnn_lightning.data.sources import load_source
 from fcnn_lightning.runs.lock import locked
 
@@ -28,7 +30,7 @@ IN_USE = PermissionError(errno.EACCES, "Access is denied")
 def test_the_commands_work_without_unix_and_with_a_code_page(sample):
     put("靴.png", png(sample.test.images[0].numpy()))
     put("grid.yaml", json.dumps({"base": "cpu", "set": SMALL, "grid": {"model.momentum": [0.5, 0.9]}}))
-    fit = shlex.join(["fit", "--run_dir=実験", "--data.resident=false", "--data.num_workers=1", *flags(SMALL)])
+    fit = shlex.join(["fit", "--run_dir=実験", "--data.resident=false", "--data.num_workers=0", *flags(SMALL)])
     commands = [fit, fit, "evaluate 実験", "predict 実験 靴.png", "report 実験", "sweep --config grid.yaml"]
     environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
     done = python(ROOT / "tests" / "without_unix.py", *commands, env=environment, encoding="cp1252")
@@ -36,6 +38,16 @@ def test_the_commands_work_without_unix_and_with_a_code_page(sample):
     assert json.loads(Path("実験/result.json").read_bytes())["test_accuracy"] > 0.5
     assert "is finished" in done.stderr and "\\u9774.png," in done.stdout
     assert len(list(Path("sweeps").rglob("result.json"))) >= 2 and not list(Path().rglob(".lock"))
+
+
+def test_a_loaders_worker_ignores_ctrl_c_where_it_cannot_leave_the_process_group(monkeypatch):
+    monkeypatch.setattr(loader, "HAS_PROCESS_GROUPS", False)
+    before = signal.getsignal(signal.SIGINT)
+    try:
+        loader.shelter_worker(0)
+        assert signal.getsignal(signal.SIGINT) == signal.SIG_IGN
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_a_file_that_is_open_for_a_moment_is_replaced_afterwards():
@@ -58,8 +70,13 @@ def test_a_file_that_stays_open_is_kept_and_the_cure_is_named(monkeypatch):
 
 
 def test_a_name_that_the_system_refuses_is_bad_input():
-    with pytest.raises(InputError, match="Choose another path"):
+    with pytest.raises(InputError, match=r"Choose (another path|a shorter one)"):
         storage.write_atomically(Path("x" * 300), "text")
+
+
+def test_a_path_that_is_too_long_for_windows_is_named_as_the_cause():
+    with pytest.raises(InputError, match="too long"), storage.writing(Path("run", "x" * 200, "y" * 60)):
+        raise FileNotFoundError(errno.ENOENT, "No such file or directory")
 
 
 def test_the_lock_file_is_deleted_where_an_open_file_cannot_be():

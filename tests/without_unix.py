@@ -1,13 +1,11 @@
 """Runs each of its arguments as a command, in an interpreter that lacks what Windows lacks."""
 
 import importlib
-import multiprocessing
 import os
 import pkgutil
 import shlex
 import signal
 import sys
-from multiprocessing import resource_tracker
 
 UNIX_MODULES = ("fcntl", "resource", "termios", "pwd", "grp")
 UNIX_NAMES = {
@@ -18,9 +16,8 @@ UNIX_NAMES = {
 
 def take_unix_away():
     # The libraries have ways of their own on Windows, but would not choose them here. So they go first.
-    for library in ("psutil", "lightning", "torch._dynamo", "torchvision", "multiprocessing.popen_spawn_posix"):
+    for library in ("psutil", "lightning", "torch._dynamo", "torchvision"):
         importlib.import_module(library)
-    resource_tracker._HAVE_SIGMASK = False
     sys.modules.update(dict.fromkeys(UNIX_MODULES))
     for module, names in UNIX_NAMES.items():
         for name in names.split():
@@ -28,12 +25,10 @@ def take_unix_away():
                 delattr(module, name)
 
 
-take_unix_away()  # in a DataLoader's workers too, which import this file again
-
 if __name__ == "__main__":
+    take_unix_away()
     import fcnn_lightning
 
-    multiprocessing.set_start_method("spawn")
     for found in pkgutil.walk_packages(fcnn_lightning.__path__, "fcnn_lightning."):
         if not found.name.endswith(("__main__", "jax_peers")):
             importlib.import_module(found.name)

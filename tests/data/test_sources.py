@@ -1,4 +1,6 @@
 import gzip
+import os
+import re
 import shutil
 import struct
 import tracemalloc
@@ -84,7 +86,7 @@ def test_every_form_gives_the_same_tensors(form, splits):
     for split, (images, labels) in zip((found.train, found.test), splits):
         np.testing.assert_array_equal(split.images, images)
         np.testing.assert_array_equal(split.labels, labels)
-    assert "/d/" in found.origin
+    assert f"{os.sep}d{os.sep}" in found.origin
 
 
 def test_two_forms_are_not_mixed(splits, capsys):
@@ -165,7 +167,7 @@ def test_a_broken_file_is_named_without_allocating_what_it_claims(damage, messag
     file = Path("d/train-images-idx3-ubyte.gz")
     file.write_bytes(damage(file.read_bytes()))
     tracemalloc.start()
-    with pytest.raises(InputError, match=f"{file}.*{message}"):
+    with pytest.raises(InputError, match=f"{re.escape(str(file))}.*{message}"):
         load_source("d")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -176,7 +178,7 @@ def test_a_broken_file_is_named_without_allocating_what_it_claims(damage, messag
 @pytest.mark.parametrize("content", [b"", b"PK\x03\x04 not really", b"<html>"])
 def test_junk_under_any_name_is_named(name, content):
     put(f"d/{name}", content)
-    with pytest.raises(InputError, match=name):
+    with pytest.raises(InputError, match=re.escape(str(Path(name)))):
         load_source("d")
 
 

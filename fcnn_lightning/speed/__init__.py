@@ -7,6 +7,7 @@ them. So we watch a few real updates, and then replay their kernels without the 
 |---|---|
 | `engine.py` | decides for each update: watch it, replay it, or simply run it |
 | `watching.py` | watches one update, through `trace.py` (tensors) and `listener.py` (Python) |
+| `hidden_reads.py` | the few functions of torch that a trace alone would misjudge |
 | `guards.py` | the Python values that must stay as they were for a replay to be right |
 | `program.py` | a replay: `kernels.py` on a CPU, and the same inside `cuda_graph.py` on a GPU |
 | `simplify.py` | takes needless operations out of it |

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .nested import Held, Layout, put_together, take_apart, tensors_in
-from .trace import Trace
+from .trace import USES_A_METRIC, Trace
 
 METRIC_METHODS = ("forward", "update", "compute", "reset")
 LOG_METHODS = ("log", "log_dict")
@@ -40,9 +40,16 @@ class DeferredCall:
     makes: tuple[str, ...] = ()
 
     def returned(self, result: Any, trace: Trace) -> "DeferredCall":
+        """Mark what the call has made, since a replay will not have it. A tensor that it was given stays as it is."""
+        makes = []
+        for tensor in tensors_in(result):
+            makes.append(trace.new_name("d"))
+            if (trace.known_name(tensor) or "d")[0] == "d":
+                trace.give_name(tensor, makes[-1])
         for tensor in metric_state(self.owner.value):
-            trace.give_name(tensor, "d")
-        return replace(self, makes=tuple(trace.give_name(t, trace.new_name("d")) for t in tensors_in(result)))
+            if not trace.known_name(tensor):
+                trace.give_name(tensor, "d")
+        return replace(self, makes=tuple(makes))
 
     def arguments(self, values: Values) -> tuple[list[Any], dict[str, Any]]:
         return put_together(self.layout, map(values.__getitem__, self.reads))
@@ -55,8 +62,14 @@ class DeferredCall:
 
 
 def metric_state(owner: Any) -> list[Tensor]:
+    """Without the lists, in which a metric such as AUROC keeps the very tensors that it was given."""
     metrics = [module for module in owner.modules() if hasattr(module, "metric_state")] if is_metric(owner) else []
-    return tensors_in([metric.metric_state for metric in metrics if type(metric).__name__ != "MetricCollection"])
+    states = [metric.metric_state for metric in metrics if type(metric).__name__ != "MetricCollection"]
+    return [value for state in states for value in state.values() if isinstance(value, Tensor)]
+
+
+def code_of(method: Any) -> Any:
+    return getattr(method, "__code__", None)
 
 
 def deferred_call_in(frame: FrameType, trace: Trace | None) -> DeferredCall | None:
@@ -65,11 +78,13 @@ def deferred_call_in(frame: FrameType, trace: Trace | None) -> DeferredCall | No
     if code.co_name in LOG_METHODS and frame.f_globals.get("__name__") == "lightning.pytorch.core.module":
         method = code.co_name
     elif code.co_name in (*METRIC_METHODS, "wrapped_func") and is_metric(metric := frame.f_locals.get("self")):
-        method = next((name for name in METRIC_METHODS if getattr(metric, name).__code__ is code), "")
+        method = next((name for name in METRIC_METHODS if code_of(getattr(metric, name)) is code), "")
     else:
         return None
     if not method:
         return None
+    if trace and any(trace.known_name(tensor) in trace.kept for tensor in metric_state(frame.f_locals["self"])):
+        trace.stop(*USES_A_METRIC)  # earlier in the step
     names, star, stars, given = inspect.getargvalues(frame)
     positional = [name for name in names[: code.co_argcount] if name != "self"] if star else []
     args = [*(given[name] for name in positional), *(given[star] if star else ())]
@@ -161,10 +176,15 @@ def log_together(call: DeferredCall, updates: list[Values], batch_size: int | No
     if is_metric(logged[0]):
         return
     reduction = getattr(options["reduce_fx"], "__name__", options["reduce_fx"]).lower()
-    options["batch_size"] = (options["batch_size"] or batch_size or 1) * len(updates)
+    sizes: list[Any] = [(batch_size or 1) if kwargs["batch_size"] is None else kwargs["batch_size"] for kwargs in each]
+    options["batch_size"] = sum(sizes)
     for name, first in logged[0].items():
         if not is_metric(first):  # which has kept its own count
             values = torch.stack([torch.as_tensor(one[name]) for one in logged]).flatten()
             exact = values.to(torch.promote_types(values.dtype, torch.float32))
-            combined = REDUCTIONS[reduction](exact)  # type: ignore[operator]
+            if reduction in ("mean", "avg") and isinstance(sizes[0], Tensor):  # such as a count of tokens
+                weights = torch.stack(sizes).flatten()
+                combined = (exact.to(weights.device) * weights).sum() / weights.sum().clamp(min=1e-30)
+            else:
+                combined = REDUCTIONS[reduction](exact)  # type: ignore[operator]
             call.owner.value.log(name, combined if isinstance(first, Tensor) else combined.item(), **options)

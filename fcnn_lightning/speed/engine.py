@@ -38,6 +38,11 @@ NEW_SHAPES = Obstacle(
     "Give them one shape, and keep what changes in tensors",
 )
 DIFFERS = Obstacle("no two updates in a row ran the same kernels on the same tensors")
+ADDS_UP = Obstacle(
+    "the step uses gradients that were made outside it, and that are new tensors each time",
+    "Clear all gradients at the start of the step, or clear them only with zero_grad(set_to_none=False)",
+)
+REACHED_TWICE = Obstacle("the step can also reach its arguments in another way", "Pass it copies, made with .clone()")
 TOO_LARGE = Obstacle("the model is large enough to keep the device busy, so a replay would gain nothing")
 
 
@@ -85,7 +90,7 @@ class Engine:
         key = layout, shapes_of(inputs), torch_modes(is_autocast)
         variant = self.variants.get(key)
 
-        guards_hold = variant is not None and self.guards_hold(variant)
+        guards_hold = variant is not None and self.guards_hold(variant, inputs)
         if variant and variant.program and guards_hold and not self.is_audit_due(variant):
             result = variant.program.replay(inputs, self.queue, is_autocast)
             self.count_replay(variant)
@@ -106,13 +111,16 @@ class Engine:
             self.consider(variant, seen, len(inputs))
         return result
 
-    def guards_hold(self, variant: Variant) -> bool:
+    def guards_hold(self, variant: Variant, inputs: list[Tensor]) -> bool:
         if variant.recording is None:
             return False
         if path := variant.recording.guards.changed():
             self.obstacle = variant.last.blame(path, "the step depends on {}, which keeps changing", USE_A_BUFFER)
         elif variant.recording.gradients.are_as_expected():
-            return True
+            reachable = variant.recording.reachable_inputs
+            if not reachable or all(inputs[number] is tensor for number, tensor in reachable):
+                return True
+            self.obstacle = REACHED_TWICE
         variant.recording = None
         return False
 
@@ -155,7 +163,8 @@ class Engine:
             if not before.obstacle:
                 path = before.recording.guards.changed()
                 reason = "the step depends on {}, which keeps changing"
-                self.obstacle = seen.blame(path, reason, USE_A_BUFFER) if path else DIFFERS
+                otherwise = ADDS_UP if seen.recording.gradients.are_added_to else DIFFERS
+                self.obstacle = seen.blame(path, reason, USE_A_BUFFER) if path else otherwise
         return self.spend(1)
 
     def confirm(self, variant: Variant, seen: Observation) -> None:

@@ -7,28 +7,37 @@ We start from the step's own objects, and follow every attribute whose name is m
 import operator
 import pickle
 import random
+import sys
+import weakref
 import zlib
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import repeat
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution, Transform
 
 from .deferred import is_metric
 from .nested import PLAIN
-from .sources import is_trusted, is_users, is_users_file, mentions
+from .randomness import as_bytes, as_tensor
+from .sources import is_lightning, is_trusted, is_users, is_users_file, mentions
 
 MODULE_STATE = (
     *("training", "_parameters", "_buffers", "_modules"),
     *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
 )
 MOST_ITEMS = 1000  # of a container that is looked into; a longer one is only compared as a whole
+QUICK_BYTES = 2**16  # of an array that is quick to check
+# Beyond these, checking would take longer than a replay saves, or for a data set, longer than reading it.
+MOST_BYTES, MOST_ITEMS_COMPARED, MOST_BYTES_OF_DATA = 2**18, 10_000, 2**32
+# The listener does not follow their code, so it cannot tell which attributes they use.
+FOLLOWED_WHOLE = (UserDict, UserList, ChainMap, Distribution, Transform)
 MISSING = object()
 Path = tuple[Any, ...]  # how a value is reached, such as ("self", "hparams", "noise")
 requires_grad = operator.attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
@@ -51,6 +60,7 @@ class Guards:
     def __init__(self, roots: Mapping[str, Any], ran: Mapping[CodeType, dict[str, Any]] | None) -> None:
         self.ran = ran
         self.names = None if ran is None else {name for code in ran for name in mentions(code).attributes}
+        self.any_attribute = any(is_users(code) and mentions(code).any_attribute for code in ran or ())
         # Entries of dicts are most of the guards. In parallel lists, they are checked without a Python loop.
         self.holders: list[dict[Any, Any]] = []
         self.keys: list[Any] = []
@@ -63,17 +73,18 @@ class Guards:
         self.tensor_paths: list[Path] = []
         self.readings: list[Reading] = []
         self.opaque: Path | None = None  # something whose state cannot be read
+        self.too_large: Path | None = None  # and something that would take too long
         self.seen: dict[int, Any] = {}
         self.queue = deque[tuple[Any, Path]]((value, (name,)) for name, value in roots.items())
         for code, its_globals in (ran or {}).items():
             self.add_globals(code, its_globals)
         for name, hooks in vars(nn.modules.module).items():
-            if name.startswith("_global_") and name.endswith("ward_hooks"):
+            if name.startswith("_global_") and name.endswith(("ward_hooks", "ward_pre_hooks")):
                 self.add_length(hooks, ("torch's global hooks",))
         self.follow_all()
 
     def changed(self, quickly: bool = False) -> Path | None:
-        """The first value that is not as it was. `quickly` leaves out the contents of arrays and long lists."""
+        """The first value that is not as it was. `quickly` leaves out the contents of large arrays and long lists."""
         now = list(map(dict.get, self.holders, self.keys, repeat(MISSING)))
         if not all(map(operator.is_, now, self.values)):
             for path, old, new in zip(self.paths, self.values, now):
@@ -117,6 +128,13 @@ class Guards:
             self.add_items(value, path)
         elif isinstance(value, dict):
             self.add_dict(value, path)
+            if getattr(value, "__dict__", None):  # a subclass, with attributes too
+                self.add_attributes(value, path)
+        elif isinstance(value, MappingProxyType):
+            self.add_reading(path, partial(dict, value))
+            self.queue.extend((item, (*path, key)) for key, item in value.items())
+        elif isinstance(value, weakref.ref):
+            self.queue.append((value(), path))
         elif isinstance(value, FunctionType):
             self.add_function(value)
         elif isinstance(value, MethodType):
@@ -126,22 +144,36 @@ class Guards:
         elif isinstance(value, property | staticmethod | classmethod):
             self.queue.append((value.fget if isinstance(value, property) else value.__func__, path))
         elif isinstance(value, np.ndarray):
-            self.add_reading(path, lambda: zlib.crc32(value.tobytes()), is_slow=True)
+            self.add_array(value, path)
+        elif isinstance(value, torch.Generator):
+            if self.ran is None:  # a replay draws from it as the step does
+                self.add_reading(path, lambda: as_bytes(value.get_state()), lambda old: value.set_state(as_tensor(old)))
         elif state := generator_state(value):
             self.add_reading(path, *state)
-        elif isinstance(value, Iterator | torch.jit.ScriptModule):
+        elif isinstance(value, Iterator | torch.jit.ScriptModule | torch.jit.ScriptFunction):
             self.opaque = self.opaque or path
         elif isinstance(value, type):
             self.add_class(value, None, path)
         elif isinstance(value, ModuleType):
             self.add_module(value, path)
-        elif not is_metric(value):  # whose calls are all made for real
+        elif is_metric(value):
+            self.add_metric(value, path)
+        else:
             self.add_attributes(value, path)
 
-    def wanted(self, available: Iterable[Any]) -> list[str]:
+    def wanted(self, available: Mapping[str, Any]) -> list[str]:
         if self.names is None:
             return [name for name in available if name in ("__getitem__", "__call__") or not name.startswith("__")]
         return [name for name in available if name in self.names]
+
+    def unnamed(self, kind: type, available: Mapping[str, Any]) -> list[str]:
+        """The attributes that may be read though no function that ran has named them."""
+        if issubclass(kind, FOLLOWED_WHOLE):
+            return [name for name in available if not name.startswith("__")]
+        if not self.any_attribute or is_lightning(kind.__module__):
+            return []
+        settings = [name for name, value in available.items() if isinstance(value, (*PLAIN, tuple, Tensor))]
+        return [name for name in settings if not name.startswith("_")]
 
     def add_entries(self, holder: dict[Any, Any], keys: Iterable[Any], path: Path) -> None:
         for key in keys:
@@ -164,6 +196,8 @@ class Guards:
         self.add_length(holder, path)
         if len(holder) <= MOST_ITEMS:
             self.add_entries(holder, holder, path)
+        elif self.ran is not None and len(holder) > MOST_ITEMS_COMPARED:
+            self.too_large = path
         else:
             self.add_reading(path, lambda: list(holder.values()), is_slow=True)
 
@@ -173,21 +207,38 @@ class Guards:
             items.update(old) if isinstance(items, set) else items.extend(old)
 
         self.add_length(items, path)
-        self.add_reading(path, partial(list, items), write, is_slow=len(items) > MOST_ITEMS)
+        if self.ran is not None and len(items) > MOST_ITEMS_COMPARED:
+            self.too_large = path
+        else:
+            self.add_reading(path, partial(list, items), write, is_slow=len(items) > MOST_ITEMS)
         if len(items) <= MOST_ITEMS:
             self.queue.extend((item, (*path, n)) for n, item in enumerate(items))
+
+    def add_array(self, array: np.ndarray, path: Path) -> None:
+        if array.nbytes > (MOST_BYTES_OF_DATA if self.ran is None else MOST_BYTES):
+            self.too_large = path
+        else:
+            self.add_reading(path, partial(checksum, array), is_slow=array.nbytes > QUICK_BYTES)
+
+    def add_metric(self, metric: nn.Module, path: Path) -> None:
+        """Its calls are all made for real. That leaves the numbers that the step reads itself, such as its count."""
+        for part in metric.modules():
+            numbers = {name: value for name, value in vars(part).items() if isinstance(value, int | float)}
+            self.add_entries(vars(part), self.wanted(numbers), path)
 
     def add_tensor(self, tensor: Tensor, path: Path) -> None:
         """Its values may change, since a replay reads them anew. Its address and its part in autograd may not."""
         if tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor):
             self.tensors.append(tensor)
             self.tensor_paths.append(path)
+            self.add_entries(vars(tensor), self.wanted(vars(tensor)), path)
             self.queue.extend((hooks, (*path, "hooks")) for hooks in requires_grad(tensor)[1:] if hooks is not None)
 
     def add_attributes(self, owner: Any, path: Path) -> None:
         if isinstance(attributes := getattr(owner, "__dict__", None), dict):
             always = MODULE_STATE if isinstance(owner, nn.Module) else ()
-            self.add_entries(attributes, dict.fromkeys([*always, *self.wanted(attributes)]), path)
+            names = [*always, *self.wanted(attributes), *self.unnamed(type(owner), attributes)]
+            self.add_entries(attributes, dict.fromkeys(names), path)
             self.add_length(attributes, (*path, "attributes"))  # a new one could be what `hasattr` waits for
         self.add_class(type(owner), owner, path)
 
@@ -195,7 +246,7 @@ class Guards:
         for base in kind.__mro__:
             if is_trusted(base.__module__):
                 continue
-            for name in self.wanted(vars(base)):
+            for name in dict.fromkeys([*self.wanted(vars(base)), *self.unnamed(base, vars(base))]):
                 found = vars(base)[name]
                 is_slot = isinstance(found, MemberDescriptorType) and instance is not None
                 if is_slot or not hasattr(type(found), "__get__"):  # a value, not a method
@@ -217,6 +268,7 @@ class Guards:
             self.add_globals(code, function.__globals__)
         elif self.ran is None or (code not in self.ran and not hasattr(function, "__wrapped__")):
             return
+        self.add_entries(vars(function), self.wanted(vars(function)), (code.co_name,))
         self.queue.extend((given, (code.co_name,)) for given in (function.__defaults__, function.__kwdefaults__))
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             self.add_reading((name,), partial(cell_value, cell), partial(setattr, cell, "cell_contents"))
@@ -225,6 +277,10 @@ class Guards:
     def add_globals(self, code: CodeType, its_globals: dict[str, Any]) -> None:
         if not its_globals.get("__name__", "").startswith(("torch.", "lightning.")):
             self.add_entries(its_globals, mentions(code).globals & its_globals.keys(), ())
+        if is_users(code):
+            for name in mentions(code).imports:  # inside the function
+                relative = f"{its_globals.get('__package__')}.{name}".rstrip(".")
+                self.queue.extend((sys.modules.get(known), (known,)) for known in (name, relative))
 
     def add_tensors(self, tensors: Iterable[Any]) -> None:
         self.queue.extend((tensor, ("a tensor",)) for tensor in tensors if isinstance(tensor, Tensor))
@@ -259,6 +315,11 @@ def is_same(old: Any, new: Any) -> bool:
     return isinstance(old, (*PLAIN, np.generic)) and bool(old == new)
 
 
+def checksum(array: np.ndarray) -> int:
+    needs_no_copy = array.flags.c_contiguous and array.dtype.kind in "biufc"
+    return zlib.crc32(array.data if needs_no_copy else array.tobytes())
+
+
 def first_difference(paths: list[Path], old: list[Any], new: list[Any]) -> Path:
     return next(path for path, before, now in zip(paths, old, new) if before != now)
 
@@ -284,4 +345,7 @@ def generator_state(value: Any) -> tuple[Callable[[], Any], Callable[[Any], None
 
 def as_words(path: Path) -> str:
     """Such as `self.net.0.weight`."""
+    if "_trainer" in path:  # the way through Lightning's insides would mean nothing to the user
+        names = [part.lstrip("_") for part in path[-2:] if isinstance(part, str)]
+        return f"the trainer's {'.'.join(names)}"
     return ".".join(str(part) for part in path if isinstance(part, str | int) and part not in MODULE_STATE[1:4])

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 
 from .obstacles import Obstacle
 from .optimizers import can_fuse
-from .sources import place
+from .sources import is_users, place
 
 BACKWARD_HOOKS = ("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward", "on_after_backward")
 OPTIMIZER_HOOKS = ("on_before_optimizer_step", "optimizer_step", "configure_gradient_clipping", "clip_gradients")
@@ -34,7 +34,10 @@ class Hook:
 
     def as_obstacle(self, reason: str, cure: str) -> Obstacle:
         code = getattr(self.function, "__code__", None)
-        return Obstacle(f"{type(self.owner).__name__}.{self.name} {reason}", cure, place(code) if code else "")
+        reason = f"{type(self.owner).__name__}.{self.name} {reason}"
+        if code and not is_users(code):  # a library's hook, which the user cannot move
+            return Obstacle(reason)
+        return Obstacle(reason, cure, place(code) if code else "")
 
 
 @dataclass(frozen=True)

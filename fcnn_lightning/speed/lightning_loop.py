@@ -21,7 +21,7 @@ from .deferred import CallQueue
 from .engine import Engine
 from .hooks import Needs, find_needs
 from .indexed import Indexed, IndexedLoader, next_uncut
-from .loaders import fastest_loader
+from .loaders import GuardedLoader, fastest_loader
 from .update import Update
 
 
@@ -87,7 +87,7 @@ class FastOptimization(_AutomaticOptimization):
         if self.engine and not is_same:
             self.engine.release()
         self.options = options
-        if self.needs.why_every_batch:
+        if self.needs.why_every_batch and not self._skip_backward:  # SWA's last epoch makes no updates
             trainer.announce(self.needs.why_every_batch, is_replayed=not self.needs.why_lightning_updates)
         if not self.needs.why_lightning_updates:
             queue: Any = self.engine.queue if self.engine else LogQueue(trainer)
@@ -248,6 +248,9 @@ class FastEpochLoop(_TrainingEpochLoop):
         super().on_advance_end(data_fetcher)
         if self.val_loop.batch_progress.total.ready != validated_before:  # its hooks may have changed anything
             self.automatic_optimization.look_again()
+            for loader in data_fetcher.combined_loader.flattened:
+                if isinstance(loader, GuardedLoader):
+                    loader.needs_full_check = True
 
     def ask_for_a_last_audit(self) -> None:
         """At the last update but one, since the last often has a shorter batch."""

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from .deferred import DeferredCall, deferred_call_in
+from .hidden_reads import LOOKED_AT, HiddenReads
 from .obstacles import LOG_TENSORS, MOVE_IT_OUT, USE_TORCH_RANDOM, Obstacle
 from .sources import is_lightning, is_trusted, is_users, is_within, line_that_mentions, place, times_read, users_line
 from .trace import Trace
@@ -23,6 +24,7 @@ PURE_MODULES = ("torch", "builtins", "math", "cmath", "numpy", "itertools", "_op
 PURE_OWNERS = (torch.Tensor, dict, list, tuple, set, str, torch.autograd.function.FunctionCtx)
 IMPURE_BUILTINS = ("print", "open", "input", "exec", "eval", "breakpoint")
 TENSOR_READS = ("tolist", "numpy")  # on a CPU, these reach no dispatch mode
+SHARES_MEMORY = ("_to_dlpack", "_to_dlpack_versioned")
 RESEEDING = ("manual_seed", "seed", "set_state")
 CONSTANT = (("torch.cuda", "is_available"), ("torch.cuda", "device_count"))  # though they ask the driver, in C
 COMPILED = Obstacle("the step uses torch.compile, which does this job in its own way")
@@ -61,6 +63,7 @@ class Listener:
         self.index_holders: dict[FrameType, IndexHolder] = {}
         self.ignored: FrameType | None = None  # nothing is noted until this frame returns
         self.call: DeferredCall | None = None  # the deferred call that it is making
+        self.looking: tuple[FrameType, HiddenReads] | None = None  # at the arguments of that frame's call of torch
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -84,6 +87,9 @@ class Listener:
             self.on_call(frame)
         elif event == "c_call":
             self.on_c_call(frame, value)
+        elif event in ("c_return", "c_exception") and self.looking and frame is self.looking[0]:
+            self.looking[1].__exit__(None, None, None)
+            self.looking = None
         elif event == "return" and frame in self.running:
             self.on_return(frame)
 
@@ -139,6 +145,10 @@ class Listener:
         name, owner = function.__name__, getattr(function, "__self__", None)
         if name in TENSOR_READS and isinstance(owner, torch.Tensor):
             self.stop(frame, f"the step reads a tensor's values in Python, by .{name}() or by printing", LOG_TENSORS)
+        elif name in SHARES_MEMORY:
+            self.stop(frame, "the step hands a tensor to another library", MOVE_IT_OUT)
+        elif name in LOOKED_AT and self.trace and not self.looking and is_torchs(function, owner):
+            self.looking = frame, HiddenReads(self.trace).__enter__()
         elif name in RESEEDING and isinstance(owner, torch.Generator):
             self.stop(frame, "the step sets the state of a random generator", MOVE_IT_OUT)
         elif frame in self.running and not is_pure(function, owner):
@@ -156,6 +166,10 @@ def holds_the_index(value: Any) -> bool:
     if type(value) is tuple or (type(value) is dict and len(value) < 16):
         return BatchIndex in map(type, value.values() if type(value) is dict else value[:16])
     return type(value) is BatchIndex
+
+
+def is_torchs(function: Any, owner: Any) -> bool:
+    return isinstance(owner, torch.Tensor) or is_within(function.__module__ or "", ("torch",))
 
 
 def is_pure(function: Any, owner: Any) -> bool:

@@ -1,7 +1,8 @@
 """FastTrainer's choice for each loader: resident where that is safe and pays, and otherwise as it is."""
 
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from .guards import Guards
 from .hooks import TRANSFER_HOOKS, own_hooks
 from .randomness import keeping_random_state
 from .reading import Columns, check_fit, check_loader, fetch, read_columns, tensor_dataset
-from .resident import ResidentLoader
+from .resident import ResidentLoader, is_usual
 from .watching import version_of
 
 
@@ -22,12 +23,13 @@ def fastest_loader(loader: Any, trainer: Any) -> Any:
         return loader
     device = trainer.strategy.root_device
     guards = Guards({"dataset": loader.dataset, "collate_fn": loader.collate_fn}, ran=None)
-    if guards.opaque:  # such as an open file or an iterator, whose position could not be put back
+    if guards.opaque or guards.too_large:  # the first is, say, an open file, whose position could not be put back
         return loader
+    versions = versions_in(guards)
     with keeping_random_state(), torch.inference_mode(False):
         try:
             check_fit(loader, device)
-            if tensor_dataset(loader) is None and guards.changed():
+            if tensor_dataset(loader) is None and (guards.changed() or versions_in(guards) != versions):
                 raise InputError("reading an item changes the data set")
             columns: Columns | None = read_columns(loader, device)
         except Exception:  # the loader itself will raise it again, if it is more than a refusal
@@ -77,29 +79,52 @@ class GuardedLoader(ResidentLoader):
 
     def __init__(self, loader: Any, columns: Columns, guards: Guards) -> None:
         super().__init__(loader, columns)
-        self.guards, self.versions = guards, list(map(version_of, guards.tensors))
+        self.guards, self.versions, self.collate_fn = guards, versions_in(guards), loader.collate_fn
         self.is_outdated = False
+        self.needs_full_check = False  # large arrays and long lists take too long to check at every batch
 
-    def __getattr__(self, name: str) -> Any:
-        """This stands in for the user's loader as `trainer.train_dataloader`."""
-        if name == "loader":  # not set yet, as during a copy
-            raise AttributeError(name)
-        return getattr(self.loader, name)
+    def __len__(self) -> int:
+        return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        if not (self.loader.persistent_workers and self.has_started):  # whose copy of the data set never changes
-            self.check(quickly=False)
+        loader = self.loader
+        if not (loader.persistent_workers and self.has_started):  # whose copy of the data set never changes
+            self.is_outdated |= loader.collate_fn is not self.collate_fn
+            # Workers copy the data set now. Without them, the hooks of the epoch's start may yet change it.
+            self.needs_full_check = True
+            if loader.num_workers:
+                self.check()
         # Not a generator: Lightning starts a loader before its sanity check, and the seed must be drawn at that time.
-        return iter(self.loader) if self.is_outdated else map(self.batch, self.start_sampling())
+        return iter(loader) if self.is_outdated else map(self.batch, self.start_sampling())
 
-    def batch(self, indices: torch.Tensor) -> Any:
+    def as_tensor(self, indices: Sequence[Any]) -> Any:
+        """A sampler's keys of any other kind, such as (index, size), are left for the data set itself."""
+        if is_usual(self.batch_sampler) or are_rows(indices, len(self.dataset)):
+            return super().as_tensor(indices)
+        self.is_outdated = True
+        return list(indices)
+
+    def batch(self, indices: Any) -> Any:
         if self.loader.num_workers == 0:  # workers would not see a change before the next epoch
-            self.check(quickly=True)
+            self.check()
         if self.is_outdated:
-            return self.loader.collate_fn(fetch(self.loader, indices.tolist()))
+            keys = indices.tolist() if isinstance(indices, torch.Tensor) else indices
+            return self.collate_fn(fetch(self.loader, keys))
         return super().batch(indices)
 
-    def check(self, quickly: bool) -> None:
+    def check(self) -> None:
         if not self.is_outdated:
-            is_edited = list(map(version_of, self.guards.tensors)) != self.versions
-            self.is_outdated = is_edited or self.guards.changed(quickly) is not None
+            is_edited = versions_in(self.guards) != self.versions
+            self.is_outdated = is_edited or self.guards.changed(quickly=not self.needs_full_check) is not None
+            self.needs_full_check = False
+
+
+def versions_in(guards: Guards) -> list[int]:
+    return list(map(version_of, guards.tensors))
+
+
+def are_rows(indices: Sequence[Any], count: int) -> bool:
+    try:
+        return all(-count <= operator.index(index) < count for index in indices)
+    except TypeError:
+        return False

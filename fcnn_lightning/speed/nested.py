@@ -3,6 +3,7 @@
 torch's pytree does this too, but takes several times as long, and this runs for every update.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,8 +35,8 @@ def take_apart(value: Any, tensors: list[Tensor]) -> Layout:
         return (Tensor,)
     if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(value, "_fields")):
         return (kind, *[take_apart(item, tensors) for item in value])
-    if kind is dict:
-        return (dict, tuple(value), *[take_apart(item, tensors) for item in value.values()])
+    if kind is dict or kind is OrderedDict:
+        return (kind, tuple(value), *[take_apart(item, tensors) for item in value.values()])
     if isinstance(value, PLAIN):
         return (None, value, kind)  # with its type, since 1 == 1.0 == True
     return (Held, Held(value))
@@ -49,8 +50,9 @@ def put_together(layout: Layout, tensors: Iterator[Tensor]) -> Any:
         return layout[1]
     if kind is Held:
         return layout[1].value
-    if kind is dict:
-        return {key: put_together(item, tensors) for key, item in zip(layout[1], layout[2:])}
+    if kind is dict or kind is OrderedDict:
+        entries = {key: put_together(item, tensors) for key, item in zip(layout[1], layout[2:])}
+        return entries if kind is dict else OrderedDict(entries)
     items = [put_together(item, tensors) for item in layout[1:]]
     return kind(items) if kind is tuple or kind is list else kind(*items)
 
@@ -67,5 +69,5 @@ def objects_in(layout: Layout) -> list[Any]:
         return [layout[1].value]
     if layout[0] is Tensor or layout[0] is None:
         return []
-    items = layout[2:] if layout[0] is dict else layout[1:]
+    items = layout[2:] if layout[0] in (dict, OrderedDict) else layout[1:]
     return [found for item in items for found in objects_in(item)]

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+MOST_OPTIMIZERS = 16  # that are remembered besides those in use, since a step may make a new one each time
 SWAPPED = ("lr", "fused", "foreach")
 TINY_MOMENTUM, TIDY_EVERY = 1e-30, 128  # that many updates at a momentum of 0.9 leave it above 1e-38
 
@@ -87,6 +88,10 @@ class Optimizers:
 
     @contextmanager
     def fusing(self) -> Iterator[None]:
+        if len(self.rates) > len(self.stepped) + MOST_OPTIMIZERS:
+            idle = [optimizer for optimizer in self.rates if optimizer not in self.stepped]
+            for optimizer in idle[:-MOST_OPTIMIZERS]:
+                del self.rates[optimizer]
         self.stepped, thread = {}, threading.get_ident()
         for rates in self.rates.values():  # now, so that the copying is no part of the trace
             rates.refresh()

@@ -31,7 +31,7 @@ class Program:
         self.device = trace.device or torch.device("cpu")
 
         wanted = [*self.result_names, *(name for call in self.deferred for name in call.reads)]
-        self.kept_results = {name: trace.kept[name] for name in wanted if name in trace.kept}
+        self.kept_results = {name: trace.kept[name].detach() for name in wanted if name in trace.kept}
         self.output_names = list(dict.fromkeys(name for name in wanted if name[0] not in "kd"))
         self.waits_for_calls = any(name[0] == "d" for name in self.result_names)
         self.with_gradient = [weight for weight, name in bound if name and name[0] != "k"]

@@ -3,9 +3,10 @@
 import dis
 import sys
 import sysconfig
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -20,6 +21,7 @@ FOLLOWED = (
     *("torch.nn.utils.spectral_norm", "torch.nn.utils.weight_norm", "torch.optim.lr_scheduler"),
     *("torch.optim.swa_utils", "torch.utils.data", "torch.utils.tensorboard"),
 )
+READ_ALL_ATTRIBUTES = frozenset({"vars", "__dict__", "asdict", "astuple", "attrgetter"})
 INSTALLED = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), str(Path(__file__).parent))
 
 
@@ -52,24 +54,52 @@ def place(code: CodeType, line: int | None = None) -> str:
 
 
 def users_line(frame: FrameType | None = None) -> str:
-    """The innermost line on the stack that the user wrote."""
-    frame = frame or sys._getframe()
-    while frame and not is_users(frame.f_code):
+    """The innermost line of the running step that the user wrote."""
+    lines = (place(outer.f_code, outer.f_lineno) for outer in frames_of_the_step(frame) if is_users(outer.f_code))
+    return next(lines, "")
+
+
+def is_called_from(package: str) -> bool:
+    return any(is_within(frame.f_globals.get("__name__") or "", (package,)) for frame in frames_of_the_step(None))
+
+
+def frames_of_the_step(frame: FrameType | None) -> Iterator[FrameType]:
+    """From the innermost one up to the engine's."""
+    frame = frame or sys._getframe(1)
+    while frame and frame.f_globals.get("__name__") != f"{__package__}.engine":
+        yield frame
         frame = frame.f_back
-    return place(frame.f_code, frame.f_lineno) if frame else ""
 
 
 @dataclass(frozen=True)
 class Mentions:
     attributes: frozenset[str]  # and strings, which `getattr` may be given
     globals: frozenset[str]
+    imports: frozenset[str]
+    any_attribute: bool  # whether it may also read attributes that it does not name
 
 
 @lru_cache(4096)
 def mentions(code: CodeType) -> Mentions:
     strings = {constant for constant in code.co_consts if isinstance(constant, str) and constant.isidentifier()}
-    used = {step.argval for step in dis.get_instructions(code) if step.opname.endswith(("_GLOBAL", "_NAME"))}
-    return Mentions(frozenset({*code.co_names, *strings, code.co_name}), frozenset(used))
+    steps = list(dis.get_instructions(code))
+    used = {step.argval for step in steps if step.opname.endswith(("_GLOBAL", "_NAME"))}
+    imports = {step.argval for step in steps if step.opname == "IMPORT_NAME"}
+    any_attribute = not READ_ALL_ATTRIBUTES.isdisjoint(code.co_names) or builds_a_name(steps)
+    attributes = frozenset({*code.co_names, *strings, code.co_name})
+    return Mentions(attributes, frozenset(used), frozenset(imports), any_attribute)
+
+
+def builds_a_name(steps: list[dis.Instruction]) -> bool:
+    """Whether `getattr` is used in any other way than `getattr(a.b, "name")`, with or without a constant default."""
+    for number, step in enumerate(steps):
+        if step.argval == "getattr":
+            loads = list(takewhile(lambda later: later.opname.startswith("LOAD"), steps[number + 1 :]))
+            rest = [load for load in loads[1:] if load.opname != "LOAD_ATTR"]
+            is_named = bool(rest) and all(load.opname == "LOAD_CONST" for load in rest)
+            if not is_named or "CALL" not in steps[number + 1 + len(loads)].opname:
+                return True
+    return False
 
 
 def line_that_mentions(code: CodeType, name: str) -> int | None:

@@ -23,11 +23,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .nested import PLAIN
 from .obstacles import LOG_TENSORS, Obstacle
-from .sources import users_line
+from .sources import is_called_from, users_line
 
 aten = torch.ops.aten
 LARGEST_CONSTANT = 4096  # elements of a tensor that the step makes from Python's numbers
 READS_A_VALUE = "the step reads a tensor's value in Python, as .item(), float() and `if tensor` do"
+USES_A_METRIC = (
+    "the step computes with the value or the state of a torchmetrics metric",
+    "Log a metric as it is, and take a loss from torch.nn",
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class Traits:
     reads_value: bool
     shape_from_values: bool
     changes_shape: bool
+    may_resize: bool  # one of its arguments, and so move it
     is_view: bool
 
 
@@ -64,6 +69,7 @@ def traits_of(function: Any) -> Traits:
         reads_value=torch.Tag.data_dependent_output in tags,
         shape_from_values=torch.Tag.dynamic_output_shape in tags,
         changes_shape=torch.Tag.inplace_view in tags,
+        may_resize=torch.Tag.inplace_view in tags or any(given.is_out for given in function._schema.arguments),
         is_view=function.is_view,
     )
 
@@ -71,6 +77,16 @@ def traits_of(function: Any) -> Traits:
 def identity_of(value: Any) -> int:
     """A generator gets a new Python object each time that it passes through a kernel's arguments."""
     return value._cdata if type(value).__name__ == "Generator" else id(value)
+
+
+def address_of(tensor: Tensor) -> int:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and torch._C._has_storage(tensor)
+    return tensor.data_ptr() if is_plain and not tensor._is_zerotensor() else 0
+
+
+def is_seed(function: Any, tensor: Tensor) -> bool:
+    """CUDA's attention kernels keep their dropout's seed on the host, except inside a graph."""
+    return "attention" in function.__name__ and tensor.dim() == 0 and tensor.dtype == torch.int64
 
 
 class Trace(TorchDispatchMode):
@@ -82,12 +98,14 @@ class Trace(TorchDispatchMode):
         self.constants: dict[str, Tensor] = {}
         self.obstacle: Obstacle | None = None
         self.paused = False
+        self.reads_are_checks = False  # of a function's input, which decide nothing else
         self.device: torch.device | None = None
         self.kernels = self.elements = 0  # how many operations do work, and how many numbers they read or make
         self.dtypes: dict[str, torch.dtype] = {}
         self.shapes: dict[str, torch.Size] = {}
         # Weak, since holding a tensor would keep its memory, and make autograd copy a gradient that it could reuse.
         self.names: dict[int, tuple[weakref.ref[Tensor], str]] = {}
+        self.found_at: dict[int, int] = {}  # the address of each named tensor
         self.shared: set[str] = set()  # names that stand for more than one tensor object, or outlive the update
         self.made = 0
         self.default_dtype = torch.get_default_dtype()
@@ -105,13 +123,17 @@ class Trace(TorchDispatchMode):
     def note(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if function is aten.lift_fresh.default:
             return self.note_constant(result)
+        if function is aten._local_scalar_dense.default and self.reads_are_checks:
+            return None
         if function is aten.detach.default:  # without autograd, it is the very same tensor
+            self.check_addresses(args[:1], may_move=False)
             self.shared.add(self.give_name(result, self.name_of(args[0])))
             return None
         given: list[Tensor] = []
         written = [self.as_text(value, given) for value in args]
         written += [f"{key}={self.as_text(value, given)}" for key, value in kwargs.items()]
         reads, traits = tuple(map(self.name_of, given)), traits_of(function)
+        self.check_addresses(given, traits.may_resize)
         once = traits.is_view and all(name in self.shared and name[0] in "kv" for name in reads)
         made: list[Tensor] = []
         results = self.name_results(result, made, "v" if once else "t")
@@ -130,14 +152,15 @@ class Trace(TorchDispatchMode):
         """Note what a replay would get wrong."""
         has_mask = any(tensor.dtype in (torch.bool, torch.uint8) for tensor in given[1:])
         if traits.reads_value:
-            self.stop(READS_A_VALUE, LOG_TENSORS)
+            is_check = is_called_from("torch.distributions")
+            self.stop(READS_A_VALUE, "Give the distribution validate_args=False" if is_check else LOG_TENSORS)
         elif traits.shape_from_values and (has_mask or function is not aten.index.Tensor):
             name = function.overloadpacket.__name__
             self.stop(f"the shape that `{name}` gives depends on the values", "Use torch.where, or multiply by a mask")
         elif traits.changes_shape and reads[0] in self.shared:
             self.stop(f"`{function.overloadpacket.__name__}` changes the shape of a tensor in place")
         elif any(name[0] == "d" for name in reads):
-            self.stop("the step computes with the value of a torchmetrics metric", "Log that value as it is")
+            self.stop(*USES_A_METRIC)
         elif torch.get_default_dtype() != self.default_dtype:
             self.stop("the step changes torch's default dtype, as `true` precisions other than 32 do")
         for tensor in given + made:
@@ -145,9 +168,17 @@ class Trace(TorchDispatchMode):
                 self.stop("the step uses a sparse tensor or a subclass of Tensor")
             elif self.device is None:
                 self.device = tensor.device
-            elif tensor.device != self.device and tensor.numel():
+            elif tensor.device != self.device and tensor.numel() and not is_seed(function, tensor):
                 cure = "Make every tensor on the model's device, with device=x.device or as a buffer"
                 self.stop(f"the step uses tensors on both {self.device} and {tensor.device}", cure)
+
+    def check_addresses(self, tensors: Sequence[Tensor], may_move: bool) -> None:
+        """`x.data = y` runs no kernel, so a replay would go on with the old x."""
+        for tensor in tensors:
+            address = address_of(tensor)
+            if self.found_at.get(id(tensor), address) != address and self.known_name(tensor) and not may_move:
+                self.stop("the step assigns to a tensor's .data", "Write x.data.copy_(y) in place of x.data = y")
+            self.found_at[id(tensor)] = address
 
     def stop(self, reason: str, cure: str = "") -> None:
         self.obstacle = self.obstacle or Obstacle(reason, cure, users_line())
@@ -165,6 +196,7 @@ class Trace(TorchDispatchMode):
     def snapshot(self, tensor: Tensor) -> str:
         """The name of a copy of the tensor as it is now, for use after the replay."""
         name = self.name_of(tensor)
+        self.check_addresses([tensor], may_move=False)
         if name[0] == "d":
             return name
         copy = self.new_name("t")
@@ -198,6 +230,7 @@ class Trace(TorchDispatchMode):
 
     def give_name(self, tensor: Tensor, name: str) -> str:
         self.names[id(tensor)] = weakref.ref(tensor), name
+        self.found_at[id(tensor)] = address_of(tensor)
         self.dtypes[name], self.shapes[name] = tensor.dtype, torch.Size() if tensor.is_nested else tensor.shape
         return name
 
@@ -210,7 +243,7 @@ class Trace(TorchDispatchMode):
         if name is None:
             name = self.give_name(tensor, f"k{len(self.kept)}")
             self.kept[name] = tensor
-            self.addresses.append(tensor.data_ptr() if tensor.layout == torch.strided else 0)
+            self.addresses.append(address_of(tensor))
             self.shared.add(name)
         return name
 

@@ -4,11 +4,13 @@ from functools import wraps
 from typing import Any
 
 from lightning import Trainer
+from torch.utils._pytree import tree_map_only
 
 from ..console import notice
 from .deferred import CallQueue
 from .engine import Engine
 from .lightning_loop import install
+from .loaders import GuardedLoader
 from .obstacles import Obstacle
 from .watching import Step
 
@@ -43,6 +45,18 @@ class FastTrainer(Trainer):
         engine = self._optimization.engine
         return engine is not None and engine.uses_a_graph
 
+    @property
+    def train_dataloader(self) -> Any:
+        return users_own(super().train_dataloader)
+
+    @property
+    def val_dataloaders(self) -> Any:
+        return users_own(super().val_dataloaders)
+
+    @property
+    def test_dataloaders(self) -> Any:
+        return users_own(super().test_dataloaders)
+
     def make_engine(self, update: Step, queue: CallQueue) -> Engine:
         return Engine(update, {"self": self.lightning_module}, self.announce, queue)
 
@@ -53,3 +67,8 @@ class FastTrainer(Trainer):
         self._announced.add(is_replayed)
         what = "runs Lightning's step for every batch" if is_replayed else "does not replay updates"
         notice(f"FastTrainer {what}: {obstacle}")
+
+
+def users_own(loaders: Any) -> Any:
+    """Callbacks get the loaders that the user gave, and not their resident stand-ins."""
+    return tree_map_only(GuardedLoader, lambda guarded: guarded.loader, loaders)

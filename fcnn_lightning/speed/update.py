@@ -1,5 +1,6 @@
 """One update of a LightningModule, as Lightning makes it. This is the function that FastTrainer watches and replays."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from copy import copy
@@ -42,7 +43,7 @@ class Update:
         precision = self.trainer.precision_plugin
         if isinstance(batch, Indexed):
             batch = precision.convert_input(batch.source.cut(batch.indices))
-        elif type(batch) in (dict, list) and not self.needs.why_every_batch:
+        elif type(batch) in (dict, OrderedDict, list) and not self.needs.why_every_batch:
             batch = copy(batch)  # the step may add or pop entries, and no hook is going to look
 
         arguments = (batch, batch_idx) if self.takes_batch_idx else (batch,)

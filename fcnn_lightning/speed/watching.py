@@ -33,6 +33,10 @@ class Gradients:
     def are_as_expected(self) -> bool:
         return all(weight.grad is gradient for weight, gradient in self.expected)
 
+    @property
+    def are_added_to(self) -> bool:
+        return any(old is not None for _, old in self.expected)
+
     def learn_from(self, other: "Gradients") -> None:
         """`other` is of an update with the same kernels. What it threw away, this one would too."""
         self.discarded.update(other.discarded)
@@ -50,6 +54,7 @@ class Recording:
     result_layout: Layout
     result_names: list[str]
     changed_inputs: list[int]  # tensors of the batch that the step changes in place
+    reachable_inputs: list[tuple[int, Tensor]]  # those that it may also reach in another way, as `self.x`
 
     def is_like(self, other: "Recording") -> bool:
         ours, theirs = (
@@ -71,6 +76,8 @@ class Observation:
     def blame(self, path: Path, reason: str, cure: str) -> Obstacle:
         """An obstacle with the user's own name for a guarded value, and the line that mentions it."""
         names = [part for part in path if isinstance(part, str)]
+        if path[-1:] == ("lr",):
+            cure = "If it is only for the log, use Lightning's LearningRateMonitor, or log it outside the step"
         last_first = [(name, code) for name in reversed(names) for code in self.visits]
         for name, code in last_first:
             if name in mentions(code).attributes or name in code.co_freevars:
@@ -107,6 +114,10 @@ def watch(
     outputs: list[Tensor] = []
     result_layout = take_apart(result, outputs)
     weights = weights_of(trace, [*optimizers.stepped, *listener.zeroed])
+    left_behind = [*outputs, *(weight.grad for weight in weights if weight.grad is not None)]
+    trace.check_addresses(left_behind, may_move=False)
+    if any(weight.grad is not old and is_from_before(weight.grad, trace) for weight, old in gradients_before):
+        trace.stop("the step binds .grad to a tensor from before the step", "Copy it: weight.grad = tensor.clone()")
     recording = Recording(
         trace,
         guards,
@@ -115,6 +126,7 @@ def watch(
         result_layout,
         [trace.name_of(tensor) for tensor in outputs],
         [number for number, tensor in enumerate(inputs) if version_of(tensor) != versions[number]],
+        [(number, tensor) for number, tensor in enumerate(inputs) if id(tensor) in guards.seen],
     )
     seen = Observation(listener.visits, optimizers.stepped, weights)
     obstacle = trace.obstacle or listener.obstacle or python_obstacle(seen, guards, chance)
@@ -145,6 +157,9 @@ def python_obstacle(seen: Observation, guards: Guards, chance: tuple[Any, ...]) 
         return seen.blame(path, "the step changes {}, which a replay would not", CHANGE_IN_PLACE)
     if guards.opaque:
         return seen.blame(guards.opaque, "the step uses {}, whose state cannot be checked", MOVE_IT_OUT)
+    if guards.too_large:
+        reason = "the step can reach {}, which is too large to check before each update"
+        return seen.blame(guards.too_large, reason, "Keep it in a tensor")
     return None
 
 
@@ -160,8 +175,13 @@ def weights_of(trace: Trace, owners: list[Optimizer | nn.Module]) -> list[Tensor
 def gradients_of(trace: Trace, weights: list[Tensor], before: list[tuple[Tensor, Tensor | None]]) -> Gradients:
     discarded = {weight for weight, old in before if old is not None and not trace.known_name(old)}
     expected = [(weight, old) for weight, old in before if weight not in discarded]
-    bound = [(weight, None if weight.grad is None else trace.name_of(weight.grad)) for weight in weights]
+    touched = [weight for weight in weights if weight.grad is None or trace.known_name(weight.grad)]
+    bound = [(weight, None if weight.grad is None else trace.name_of(weight.grad)) for weight in touched]
     return Gradients(expected, discarded, bound)
+
+
+def is_from_before(tensor: Tensor | None, trace: Trace) -> bool:
+    return tensor is not None and (trace.known_name(tensor) or "k")[0] == "k"
 
 
 def version_of(tensor: Tensor) -> int:

@@ -102,11 +102,16 @@ def builds_a_name(steps: list[dis.Instruction]) -> bool:
     return False
 
 
+def names_in(step: dis.Instruction) -> tuple[object, ...]:
+    """Since Python 3.13, one instruction may load two variables."""
+    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
+
+
 def line_that_mentions(code: CodeType, name: str) -> int | None:
     lines, line = dict(dis.findlinestarts(code)), None
     for step in dis.get_instructions(code):
         line = lines.get(step.offset) or line
-        if step.argval == name and not step.opname.startswith(("COPY", "MAKE")):
+        if name in names_in(step) and not step.opname.startswith(("COPY", "MAKE")):
             return line
     return None
 
@@ -118,7 +123,7 @@ def times_read(code: CodeType, variable: str) -> float:
         return float("inf")
     steps, count = list(dis.get_instructions(code)), 0
     for step, following in pairwise(steps):
-        names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+        names = names_in(step)
         if "LOAD_FAST" in step.opname and variable in names:
             if following.opname.startswith("STORE"):
                 return float("inf")

@@ -1,16 +1,24 @@
 """A diagnosis, in words and as JSON."""
 
+import json
+import os
 import textwrap
 from dataclasses import asdict
 from typing import Any
 
 from ..console import text_table
-from .findings import findings_of
+from .findings import Finding, findings_of
 from .measurements import Measurements
 
-PHASE_NAMES = {"data": "waiting for data", "trainer": "Lightning's Trainer", "logging": "self.log and progress bar"}
+PHASE_NAMES = {
+    "data": "waiting for data",
+    "step": "the step, on the fast path",
+    "trainer": "Lightning's Trainer",
+    "logging": "self.log and progress bar",
+}
 SUITED = (
-    "Your net, here called model, also suits this package's fast path, which adds CUDA graphs, curves and resuming:"
+    "Your script trains on FashionMNIST with the usual loss, so its net, here called model, also suits this package's "
+    "own training. That brings its own learning rate, schedule and preprocessing, with curves and resuming:"
 )
 LOW_MEMORY = (
     "Low memory use is not a fault: memory is room, not speed. A small model needs little of it however fast it runs, "
@@ -33,37 +41,64 @@ class Diagnosis:
         }
 
     def __repr__(self) -> str:
+        m, parts = self.measurements, self.overview()
+        for number, finding in enumerate(self.findings, 1):
+            parts.append(described(number, finding))
+        parts += self.remarks()
+        if m.phases and not m.skipped and not any(finding.severity == "major" for finding in self.findings):
+            parts.append("Nothing major was found.")
+        if self.speedup:
+            total = f"All of the changes together: about {self.speedup:.1f} times as fast."
+            parts.append(wrap(f"{total} That is an estimate, from a stand-in for your loop."))
+        return "\n\n".join(parts)
+
+    def overview(self) -> list[str]:
+        """How the script ended, and where its time goes."""
         m = self.measurements
         parts = [wrap(f"The script {m.ending}.")]
         if m.crash:
             parts.append(wrap(m.crash) + (f"\n  at {m.crash_line}" if m.crash_line else ""))
+        if m.spared_files:
+            more = f" and {len(m.spared_files) - 3} more" if len(m.spared_files) > 3 else ""
+            names = ", ".join(os.path.basename(path) for path in m.spared_files[:3])
+            parts.append(wrap(f"It would have changed or deleted {names}{more}. Your files are as they were."))
         if m.phases:
             parts += timing(m)
         elif not m.crash:
-            reason = (
-                "Too few updates were seen to time one"
-                if m.updates
-                else "No training was seen: no backward pass ran in this process"
-            )
+            reason = "No training was seen: no backward pass ran in this process"
+            if m.updates:
+                reason = "Too few updates were seen to time one"
             parts.append(wrap(f"{reason}. Check the script's arguments; if it needs long to start, raise the timeout."))
-        for n, finding in enumerate(self.findings, 1):
-            cost = f", about {finding.cost:.0%} of the time" if finding.cost else ""
-            gain = finding.speedup and f"Gain: about {finding.speedup:.1f} times as fast, from this change alone."
-            body = [finding.message, finding.line and f"Where: {finding.line}", f"Change: {finding.change}"]
-            lines = [f"{n}. {finding.id} ({finding.severity}{cost})", *(wrap(text, "   ") for text in body if text)]
-            lines += [textwrap.indent(finding.code or "", " " * 7), wrap(gain or "", "   ")]
-            parts.append("\n".join(filter(None, lines)))
-        parts += [wrap(f"Not measured: {reason}") for reason in m.skipped]
+        return parts
+
+    def remarks(self) -> list[str]:
+        m = self.measurements
+        parts = [wrap(f"Not measured: {reason}") for reason in m.skipped]
+        if m.why_not_replayed:
+            parts.append(wrap(f"Its updates are not replayed: {m.why_not_replayed}"))
         if m.suited_net:
-            call = f'train("baseline", {{"data.resident": True}}, net={m.suited_net})'
-            parts.append(f"{wrap(SUITED)}\n    from fcnn_lightning import train\n    {call}")
-        if m.phases and not m.skipped and not any(finding.severity == "major" for finding in self.findings):
-            parts.append("Nothing major was found.")
-        if self.speedup:
-            parts.append(
-                wrap(f"All of the changes together: about {self.speedup:.1f} times as fast, as measured on a copy.")
-            )
-        return "\n\n".join(parts)
+            parts.append(f"{wrap(SUITED)}\n    from fcnn_lightning import train\n    {train_call(m)}")
+        return parts
+
+
+def described(number: int, finding: Finding) -> str:
+    cost = f", about {finding.cost:.0%} of the time" if finding.cost else ""
+    body = [finding.message, finding.line and f"Where: {finding.line}", f"Change: {finding.change}"]
+    lines = [f"{number}. {finding.id} ({finding.severity}{cost})", *(wrap(text, "   ") for text in body if text)]
+    if finding.code:
+        lines.append(textwrap.indent(finding.code, " " * 7))
+    if finding.speedup:
+        lines.append(f"   Estimated gain: about {finding.speedup:.1f} times as fast, from this change alone.")
+    return "\n".join(lines)
+
+
+def train_call(m: Measurements) -> str:
+    """The quick recipe. A net of the user's own gains little from more than three epochs of it."""
+    preset = "a100" if m.tensor_cores else "t4" if m.gpu else "cpu"
+    settings: dict[str, Any] = {"trainer.max_epochs": 3}
+    if m.optimizer == "Adam":
+        settings |= {"model.optimizer": "adam", "model.lr": 0.003, "model.weight_decay": 0}
+    return f'train("{preset}", {json.dumps(settings)}, net={m.suited_net})'
 
 
 def wrap(text: str, indent: str = "") -> str:
@@ -71,11 +106,11 @@ def wrap(text: str, indent: str = "") -> str:
 
 
 def timing(m: Measurements) -> list[str]:
-    rows = [[f"  {PHASE_NAMES.get(p, p)}", f"{1000 * s:.2f} ms", f"{m.share(p):.0%}"] for p, s in m.phases.items()]
+    rows = [[PHASE_NAMES.get(p, p), f"{1000 * s:.2f} ms", f"{m.share(p):.0%}"] for p, s in m.phases.items()]
     head = f"An update of {m.images_per_update:.0f} image(s) takes {1000 * m.update_seconds:.2f} ms on {m.device}:"
-    no_loader = (
-        "\n  Batches came from no plain DataLoader, so making them counts as other." if m.workers is None else ""
-    )
+    no_loader = ""
+    if m.workers is None and not m.is_resident:
+        no_loader = "\nBatches came from no plain DataLoader, so making them counts as other."
     figures = [f"speed    {m.rate:,.0f} images/s"]
     if m.flops_per_image and m.matmul_flops:
         used = m.flops_per_image * m.rate

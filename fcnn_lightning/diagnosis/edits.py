@@ -35,6 +35,8 @@ def with_argument(m: Measurements, what: str, name: str, value: object) -> str:
         call.args[1] = new
     elif keyword := next((keyword for keyword in call.keywords if keyword.arg == name), None):
         keyword.value = new
+    elif name in SECOND_ARGUMENTS and any(keyword.arg is None for keyword in call.keywords):
+        return f"{name} = {value}  # among the arguments that are unpacked with **"
     else:
         call.keywords.append(ast.keyword(name, new))
     return spelled(tree)

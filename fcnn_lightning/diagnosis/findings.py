@@ -3,12 +3,26 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from .edits import after_pasting, made_resident, source_of, with_argument
-from .measurements import Measurements
+from .edits import after_pasting, call_in, made_resident, source_of, with_argument
+from .learning_rate import Rate, rate_for
+from .measurements import EvaluationLoader, Measurements
 
 Severity = Literal["major", "minor", "note"]
 MINOR, MAJOR = 0.15, 0.35  # shares of the time that a change would save
+WORTH_A_NEW_BATCH = 1.4  # times as fast
+FLAT = 1.25  # larger batches are not this many times as fast
 MOVE = "images, labels = images.to(device), labels.to(device)"
+REPLAYED_STEP = """from fcnn_lightning import replayed
+
+@replayed
+def train_step(images, labels):  # with your own lines, but without .item() or print
+    optimizer.zero_grad()
+    loss = loss_function(model(images), labels)
+    loss.backward()
+    optimizer.step()
+    return loss
+
+loss = train_step(images, labels)  # in the loop"""
 
 
 @dataclass(frozen=True)
@@ -30,37 +44,88 @@ def measured(m: Measurements, id: str, message: str, change: str, line: str | No
 
 
 def small_batch(m: Measurements) -> Finding | None:
-    if not m.best_batch or (gain := m.gains.get("small-batch", 0)) < 1.4:
+    if not m.best_batch or (gain := m.gains.get("small-batch", 0)) < WORTH_A_NEW_BATCH:
         return None
+    message = f"At batch size {m.batch_size}, the fixed cost of each batch dominates. {where_gains_end(m)}"
     rates = ", ".join(f"{size}: {rate:,.0f}" for size, rate in m.model_rates.items())
-    message = (
-        f"At batch size {m.batch_size}, the fixed cost of each update dominates. The gains flatten at {m.best_batch}. "
-        f"Images/s of the model alone, by batch size: {rates}."
-    )
+    message += f"Images/s of the model alone, by batch size: {rates}."
     change, code = f"Use a batch size of {m.best_batch}.", [with_argument(m, "loader", "batch_size", m.best_batch)]
-    if m.lr:
-        rate, rule = scaled_rate(m, m.best_batch / m.batch_size)
-        change += f" There will be fewer updates, so try the rate {rate:.2g} in place of {m.lr:.2g} ({rule}), "
+    if m.accumulation > 1:
+        change = (
+            f"Use one batch of {m.best_batch} in place of accumulating {m.accumulation}, and step after every batch."
+        )
+        code.append("# and accumulate over 1 batch")
+    rate = rate_for(m, m.best_batch)
+    if rate and rate.lr == m.lr and rate.momentum == m.momentum:
+        change += f" Keep the learning rate ({rate.reason})."
+    elif rate:
+        momentum = f" with momentum {rate.momentum}" if rate.momentum != m.momentum else ""
+        change += f" Try the learning rate {rate.lr:g}{momentum} in place of {m.lr:.2g} ({rate.reason}), "
         change += "and halve it if the loss jumps."
         code.append(with_rate(m, rate))
     line = m.lines.get("loader") or m.lines.get("forward")
     finding = measured(m, "small-batch", message, change, line, "\n".join(code), gain)
-    # Throughput nearly always rises with the batch. Past these sizes that is a trade against accuracy, not a fault.
-    is_small = m.batch_size < (256 if m.device.startswith("cuda") else 64)
-    return replace(finding, severity="major" if is_small and gain >= 2 else "minor")
+    return replace(finding, severity="major" if has_small_batch(m) and gain >= 2 else "minor")
 
 
-def with_rate(m: Measurements, rate: float) -> str:
+def has_small_batch(m: Measurements) -> bool:
+    """Throughput nearly always rises with the batch. Past these sizes that is a trade against accuracy, not a fault."""
+    return m.accumulation > 1 or m.batch_size < (64 if m.device == "cpu" else 256)
+
+
+def where_gains_end(m: Measurements) -> str:
+    best = m.best_batch or 0
+    if m.accumulation > 1 or best not in m.model_rates:
+        return ""
+    larger = [rate for size, rate in m.model_rates.items() if size > best]
+    if larger and max(larger) < FLAT * m.model_rates[best]:
+        return f"The gains flatten at {best}. "
+    return f"Batches over {best} may be quicker still, but need more epochs for the same accuracy. "
+
+
+def with_rate(m: Measurements, rate: Rate) -> str:
     if m.groups > 1:
-        return f"# and make each parameter group's rate {rate / m.lr:.2g} times what it was at first"
-    return with_argument(m, "optimizer", "lr", f"{rate:.2g}")
+        return f"# and make each parameter group's learning rate {rate.lr / m.lr:.2g} times what it was at first"
+    code = with_argument(m, "optimizer", "lr", f"{rate.lr:g}")
+    if rate.momentum == m.momentum:
+        return code
+    both = with_argument(after_pasting(m, code), "optimizer", "momentum", rate.momentum)
+    return both if call_in(m, "optimizer") else f"{code}\n{both}"
 
 
-def scaled_rate(m: Measurements, times: float) -> tuple[float, str]:
-    is_sgd = m.optimizer == "SGD"
-    rate, cap = (m.lr * times, min(0.2, 1 - m.momentum)) if is_sgd else (m.lr * times**0.5, 0.003)
-    rule = "in step with the batch" if is_sgd else "with the root of the batch size"
-    return (rate, rule) if rate <= cap else (max(cap, m.lr), f"{rule}, up to what is usually stable")
+def evaluation(m: Measurements) -> Finding | None:
+    slow = [loader for loader in m.evaluations if is_slow(loader)]
+    if not slow:
+        return None
+    worst = min(slow, key=lambda loader: loader.batch_size)
+    message = f"Evaluation runs at batch size {worst.batch_size}."
+    if worst.rates:
+        samples = worst.samples or 10_000
+        now, then = (samples / worst.rates[size] for size in (worst.batch_size, worst.best_batch))
+        message += (
+            f" For {samples:,} samples that takes an estimated {rounded(now)} s, where {rounded(then)} s are enough."
+        )
+    change = "Evaluate in large batches, which changes no score. Check that its loop takes a batch of any size."
+    code = [
+        with_argument(replace(m, lines={"loader": loader.line}), "loader", "batch_size", larger_batch(loader))
+        for loader in slow
+    ]
+    severity: Severity = "major" if worst.batch_size < 16 else "minor"
+    return Finding("evaluation", severity, message, change, worst.line, code="\n".join(code))
+
+
+def rounded(seconds: float) -> str:
+    return f"{seconds:,.0f}" if seconds >= 10 else f"{seconds:.2g}"
+
+
+def is_slow(loader: EvaluationLoader) -> bool:
+    if not loader.rates:
+        return loader.batch_size < 16
+    return loader.rates[loader.best_batch] >= WORTH_A_NEW_BATCH * loader.rates[loader.batch_size]
+
+
+def larger_batch(loader: EvaluationLoader) -> int:
+    return loader.best_batch if loader.rates else 100
 
 
 def data_bound(m: Measurements) -> Finding | None:
@@ -87,22 +152,25 @@ def data_bound(m: Measurements) -> Finding | None:
 
 
 def trainer(m: Measurements) -> Finding | None:
-    if not m.phases or (share := m.share("trainer", "logging")) < MINOR:
+    if not m.phases or m.is_on_fast_path or (share := m.share("trainer", "logging")) < MINOR:
         return None
-    logging = m.share("logging")
     message = (
         f"Lightning's own work takes {1000 * share * m.update_seconds:.2f} ms an update, {share:.0%} of the time, "
         "whatever the batch size."
     )
-    if logging < MINOR:
-        change = "Make fewer, larger updates, so that the Trainer's cost is shared by more images."
-        larger = with_argument(m, "loader", "batch_size", m.best_batch or 4 * m.batch_size)
-        return Finding("trainer", "minor", message, change, m.lines.get("trainer"), share, None, larger)
-    message += f" {logging:.0%} is self.log and the progress bar, which reads back what prog_bar=True gives it."
-    code = [f"if self.global_step % 50 == 0:\n    {source_of(m.lines['log'])}"] if "log" in m.lines else []
-    code.append("Trainer(..., enable_progress_bar=False)")
-    line, change = m.lines.get("log") or m.lines.get("trainer"), "Log less often, and turn the progress bar off."
-    return measured(m, "trainer", message, change, line, "\n".join(code), 1 / (1 - logging))
+    change = "Use FastTrainer, which takes the same arguments, and skips that work wherever nothing is due."
+    code = "from fcnn_lightning import FastTrainer\ntrainer = FastTrainer(...)  # in place of Trainer(...)"
+    return measured(
+        m, "trainer", message, change, m.lines.get("trainer"), code, m.gains.get("trainer", 1 / (1 - share))
+    )
+
+
+def replay(m: Measurements) -> Finding | None:
+    if (gain := m.gains.get("replay", 1)) < 1 / (1 - MINOR):
+        return None
+    message = "The model is so small that Python takes about as long to send its kernels as they take to run."
+    change = "Put the update into a function, and let replayed() repeat its kernels without the Python."
+    return measured(m, "replay", message, change, m.lines.get("backward"), REPLAYED_STEP, gain)
 
 
 def loop(m: Measurements, least: float = MAJOR) -> Finding | None:
@@ -137,7 +205,7 @@ def host_sync(m: Measurements) -> Finding | None:
         code = source_of(line).replace(".item()", ".detach()")
     else:
         change, code = "Read it only now and then.", now_and_then(line)
-    if not m.device.startswith("cuda"):
+    if m.device == "cpu":
         message += "That costs nothing on a CPU; on a GPU each read makes Python wait for the device."
         return Finding("host-sync", "note", message, change, line, code=code)
     message += f"Python waits there for {m.host_read_seconds / m.update_seconds:.0%} of the time."
@@ -176,10 +244,8 @@ def optimizer(m: Measurements) -> Finding | None:
         return None
     message = "SGD without momentum usually needs more epochs for the same accuracy. This is a hint, not measured."
     change, code = "Pass momentum=0.9.", with_argument(m, "optimizer", "momentum", 0.9)
-    if m.lr and m.best_batch and small_batch(m):
-        change = "Pass momentum=0.9, and a tenth of the rate advised above."
-        tenth = with_rate(after_pasting(m, code), scaled_rate(m, m.best_batch / m.batch_size)[0] / 10)
-        code = tenth if "momentum" in tenth else f"{code}\n{tenth}"
+    if m.best_batch and small_batch(m) and (rate := rate_for(m, m.best_batch)) and rate.momentum:
+        change = "Pass momentum=0.9, as advised above. That learning rate counts on it."
     return Finding("optimizer", "note", message, change, m.lines.get("optimizer"), code=code)
 
 
@@ -202,7 +268,7 @@ def precision(m: Measurements) -> Finding | None:
     return measured(m, "precision", message, change, line, code, gain)
 
 
-RULES = device, small_batch, data_bound, trainer, loop, fused, host_sync, precision, optimizer
+RULES = device, small_batch, data_bound, evaluation, trainer, replay, loop, fused, host_sync, precision, optimizer
 
 
 def findings_of(m: Measurements) -> list[Finding]:
@@ -211,7 +277,8 @@ def findings_of(m: Measurements) -> list[Finding]:
     for finding in ranked(m):
         code = next((again.code for rule in RULES if (again := rule(m)) and again.id == finding.id), finding.code)
         found.append(replace(finding, code=code))
-        m = after_pasting(m, code or "")
+        if finding.id != "evaluation":  # which rewrites another loader
+            m = after_pasting(m, code or "")
     return found
 
 
@@ -222,7 +289,7 @@ def ranked(m: Measurements) -> list[Finding]:
     if not m.phases or any(finding.severity == "major" for finding in found):
         return found
     # A script that is twice as slow as its model alone always gets a major finding: the costliest of the causes.
-    alone = m.model_rates.get(m.batch_size) or m.rate / max(m.share("forward", "backward", "optimizer"), 1e-9)
+    alone = m.model_rates.get(m.batch_size) or m.rate / max(m.share("forward", "backward", "optimizer", "step"), 1e-9)
     causes = [
         finding for finding in found if finding.id in ("data-bound", "trainer", "loop", "host-sync") and finding.cost
     ]

@@ -3,6 +3,7 @@
 import linecache
 import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
@@ -26,6 +27,16 @@ def first_users_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
 
 def calling_line() -> str | None:
     return first_users_line(traceback.walk_stack(sys._getframe()))
+
+
+def runs_users_code(thread: threading.Thread) -> bool:
+    frame = sys._current_frames().get(thread.ident or 0)
+    return frame is not None and first_users_line(traceback.walk_stack(frame)) is not None
+
+
+def users_frames() -> list[FrameType]:
+    """Those that led to this call, the innermost first."""
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_users(frame.f_code.co_filename)]
 
 
 def failing_line(error: BaseException) -> str | None:

@@ -3,7 +3,23 @@
 from dataclasses import dataclass, field
 
 LIGHTNING_PHASES = ("trainer", "logging")
-PHASES = ("data", "transfer", "forward", "backward", "optimizer", *LIGHTNING_PHASES, "other")
+STEP_PHASES = ("transfer", "forward", "backward", "optimizer")  # on the fast path, these are the one phase "step"
+PHASES = ("data", *STEP_PHASES, "step", *LIGHTNING_PHASES, "other")
+
+
+@dataclass
+class EvaluationLoader:
+    """A DataLoader for validation or testing. The script need not have reached it."""
+
+    line: str
+    batch_size: int
+    samples: int | None = None  # None: it has not been made yet
+    can_be_resident: bool = False
+    rates: dict[int, float] = field(default_factory=dict)  # samples a second by batch size, estimated on a copy
+
+    @property
+    def best_batch(self) -> int:
+        return max(self.rates, key=self.rates.__getitem__)
 
 
 @dataclass
@@ -18,12 +34,23 @@ class Measurements:
     gpu: str | None = None  # the name of one that is there, used or not
     tensor_cores: bool = False  # TF32 and bf16: Ampere or later
     native_bf16: bool = False  # on the model's device
+    spared_files: list[str] = field(default_factory=list)  # which it would have changed or deleted
 
     # An update of the script. `phases` is empty if none was seen whole.
     updates: int = 0
     phases: dict[str, float] = field(default_factory=dict)  # seconds
     batch_size: int = 0  # images in a forward pass
     images_per_update: float = 0.0
+    accumulation: int = 1  # batches whose gradients are added up for one update
+    epoch_batches: int | None = None
+    is_full_batch: bool = False  # every update sees the same samples, so there is no larger batch
+    loss_is_summed: bool = False  # over the batch
+    loss_is_divided: bool = False  # as by `accumulation`
+    has_schedule: bool = False
+    trainer_class: str | None = None  # Lightning's, with its module
+    is_on_fast_path: bool = False  # it already uses FastTrainer or replayed
+    replayed_updates: int = 0
+    why_not_replayed: str | None = None
     dtype: str = "float32"  # of the matrix products
     tf32: bool = False
     plain_sgd: bool = False
@@ -33,25 +60,29 @@ class Measurements:
     momentum: float = 0.0
     cores: int = 1
     workers: int | None = None  # None: no DataLoader
+    is_resident: bool = False
+    loader_batch_size: int | None = None
     host_reads: float = 0.0
     host_read_seconds: float = 0.0
+    evaluations: list[EvaluationLoader] = field(default_factory=list)
     lines: dict[str, str] = field(default_factory=dict)  # of the loader, the optimizer and so on
     memory_used: int = 0
     memory_total: int = 0
 
-    # Probes, on copies. Rates are images a second.
+    # Estimates, from probes on copies. Rates are images a second.
     flops_per_image: float | None = None
     matmul_flops: float | None = None
     model_rates: dict[int, float] = field(default_factory=dict)  # by batch size, without loading
-    best_batch: int | None = None  # where the gains flatten
+    best_batch: int | None = None  # the one to advise
     best_batch_rate: float | None = None  # with the script's loader
     loader_rates: dict[int, float] = field(default_factory=dict)  # by worker count
     resident_rate: float | None = None
     other_precision_rate: float | None = None  # bf16 in place of fp32, or the reverse
+    can_be_replayed: bool = False  # the model, at the advised batch size
     best_workers: int | None = None
     not_resident: str | None = None  # why `resident` would refuse the loader
     gains: dict[str, float] = field(default_factory=dict)  # how many times as fast with each change, and with "all"
-    suited_net: str | None = None  # how to write it for train(net=...), if it fits there
+    suited_net: str | None = None  # how to write it for train(net=...), if that would drop nothing of the script's
     skipped: list[str] = field(default_factory=list)  # probes that failed, and why
 
     @property

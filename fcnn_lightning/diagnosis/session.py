@@ -1,10 +1,11 @@
 """One diagnosis: run the user's code under the observer, stop it, and take the measurements."""
 
 import traceback
-from collections.abc import Callable
-from statistics import fmean, median
+from collections.abc import Callable, Sized
+from statistics import fmean, median, median_low
 
 import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from ..console import notice
 from ..data.loader import usable_cores
@@ -12,22 +13,32 @@ from ..errors import check_range
 from ..hardware import has_native_bf16, peak_memory, total_memory, uses_tf32
 from .alarm import alarm
 from .answer import Diagnosis
+from .guard import FileGuard, guarding_files
+from .leftovers import ending_leftovers
 from .lines import failing_line
 from .measurements import Measurements
 from .observer import Observer, Stop
 from .probes import run_probes
-from .timeline import free_running, mean_phases, steady
+from .timeline import Update, free_running, mean_phases, steady
 from .wrappers import watching
+
+UPDATES = 200
 
 
 def diagnose_call(
-    function: Callable[[], object], updates: int = 200, seconds: float = 10, timeout: float = 120
+    function: Callable[[], object], updates: int = UPDATES, seconds: float = 10, timeout: float = 120
 ) -> Diagnosis:
     """Really run a training function, stop it after `updates` updates or `seconds` of training, and explain its speed.
 
     `timeout` is the most that it may take besides, to start up or otherwise. The function's model keeps the updates
-    that it has made.
+    that it has made, and files that were there before are left as they are. The gains are estimates.
     """
+    return Diagnosis(measure(function, updates, seconds, timeout))
+
+
+def measure(
+    function: Callable[[], object], updates: int, seconds: float, timeout: float, estimates_total: bool = True
+) -> Measurements:
     check_range("updates", updates, 2)
     check_range("seconds", seconds, 0.01, 1e6)
     check_range("timeout", timeout, 0.01, 1e6)
@@ -36,11 +47,26 @@ def diagnose_call(
     )
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()  # earlier cells of a notebook do not count
-    seen, m = Observer(updates, seconds), Measurements(ending="ran to its end")
+    seen = Observer(updates, seconds)
+    with guarding_files() as guard:
+        m = run_watched(function, seen, guard, timeout)
+        describe_device(seen, m)
+        describe_updates(seen, m)
+        if m.phases:
+            notice("Trying changes on a copy of the model...")
+            run_probes(seen, m, estimates_total)
+    return m
+
+
+def run_watched(function: Callable[[], object], seen: Observer, guard: FileGuard, timeout: float) -> Measurements:
+    """Says only how it ended."""
+    m, limit = Measurements(ending="ran to its end"), seen.max_seconds + timeout
+    guard.has_trained = lambda: seen.training_since is not None
     try:
         with (
-            alarm(seconds + timeout, lambda: seen.stop(f"was stopped after {seconds + timeout:g} seconds")),
+            ending_leftovers(),
             watching(seen),
+            alarm(limit, lambda: seen.stop(f"was stopped after {limit:g} seconds")),
         ):
             function()
     except Stop:
@@ -53,13 +79,9 @@ def diagnose_call(
         if "get_ipython" in m.crash:
             m.crash += ". That is a notebook's cell magic. Remove it, or use diagnose_call in the notebook itself."
         m.crash_line, m.crash_in_evaluation = failing_line(error), seen.evaluating
-    m.ending = seen.stopped or m.ending
-    describe_device(seen, m)
-    describe_updates(seen, m)
-    if m.phases:
-        notice("Trying changes on a copy of the model...")
-        run_probes(seen, m)
-    return Diagnosis(m)
+    guard.has_trained = lambda: False
+    m.ending, m.spared_files = seen.stopped or m.ending, sorted(guard.spared)
+    return m
 
 
 def describe_device(seen: Observer, m: Measurements) -> None:
@@ -79,17 +101,57 @@ def describe_updates(seen: Observer, m: Measurements) -> None:
         return
     m.phases = mean_phases(updates)
     m.batch_size, m.images_per_update = seen.batch_size, fmean(update.images for update in updates)
+    m.accumulation = accumulation_in(seen, updates)
+    m.loss_is_summed, m.loss_is_divided = seen.loss_is_summed, seen.loss_is_divided
     weights = next(seen.calls[0].module.parameters()).dtype if seen.calls else torch.float32
     m.dtype = str(seen.autocast or weights).removeprefix("torch.")
+    m.host_reads = fmean(u.host_reads for u in updates) if median(u.host_reads for u in updates) else 0.0
+    m.host_read_seconds = fmean(update.host_read_seconds for update in free_running(updates))
+    describe_fast_path(seen, m)
+    describe_optimizers(seen, m)
+    describe_batches(seen, m)
+    lines = seen.lines | {"loop": max(seen.busy_lines, key=seen.busy_lines.__getitem__, default=None)}
+    if isinstance(seen.loader, DataLoader):
+        m.workers = seen.loader.num_workers
+    if seen.loader is not None:
+        m.is_resident, lines["loader"] = m.workers is None, seen.loader_lines.get(seen.loader)
+        m.loader_batch_size = seen.loader.batch_size
+    m.lines = {name: line for name, line in lines.items() if line}
+
+
+def accumulation_in(seen: Observer, updates: list[Update]) -> int:
+    """Backward passes of different sizes are terms of one loss, and two optimizers take turns."""
+    batches = median_low(update.batches for update in updates)
+    are_alike = median_low(update.images for update in updates) >= batches * seen.batch_size
+    return batches if are_alike and len(seen.optimizers) == 1 else 1
+
+
+def describe_fast_path(seen: Observer, m: Measurements) -> None:
+    if seen.trainer:
+        m.trainer_class = f"{type(seen.trainer).__module__}.{type(seen.trainer).__name__}"
+    m.is_on_fast_path = bool(seen.engines) or hasattr(seen.trainer, "replayed_updates")
+    m.replayed_updates = sum(engine.replayed_updates for engine in seen.engines)
+    m.why_not_replayed = None if m.replayed_updates else seen.why_not_replayed()
+
+
+def describe_optimizers(seen: Observer, m: Measurements) -> None:
     sgd_groups = [group for o in seen.optimizers if isinstance(o, torch.optim.SGD) for group in o.param_groups]
     m.plain_sgd = bool(sgd_groups) and not any(group["momentum"] for group in sgd_groups)
     if seen.optimizers:
         m.optimizer, group = type(seen.optimizers[0]).__name__, seen.optimizers[0].param_groups[0]
         m.groups = sum(len(optimizer.param_groups) for optimizer in seen.optimizers)
         m.lr, m.momentum = float(group.get("initial_lr", group.get("lr", 0))), float(group.get("momentum", 0))
-    m.host_reads = fmean(u.host_reads for u in updates) if median(u.host_reads for u in updates) else 0.0
-    m.host_read_seconds = fmean(update.host_read_seconds for update in free_running(updates))
-    lines = seen.lines | {"loop": max(seen.busy_lines, key=seen.busy_lines.__getitem__, default=None)}
-    if seen.loader is not None:
-        m.workers, lines["loader"] = seen.loader.num_workers, seen.loader_lines.get(seen.loader)
-    m.lines = {name: line for name, line in lines.items() if line}
+        m.has_schedule = "initial_lr" in group
+
+
+def describe_batches(seen: Observer, m: Measurements) -> None:
+    if seen.loader is None:
+        inputs, period = seen.first_inputs, seen.timeline.updates[-1].batches
+        is_repeated = len(inputs) > period and all(map(torch.equal, inputs, inputs[period:]))
+        m.is_full_batch = is_repeated and m.accumulation == 1
+        return
+    if not isinstance(seen.loader.dataset, IterableDataset) and isinstance(seen.loader.sampler, Sized):
+        m.epoch_batches = len(seen.loader)
+        if seen.trainer:  # which may limit them
+            m.epoch_batches = min(m.epoch_batches, seen.trainer.num_training_batches)
+    m.is_full_batch = m.epoch_batches == 1

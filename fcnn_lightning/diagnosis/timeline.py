@@ -9,20 +9,38 @@ from typing import Any
 
 import torch
 
-from .measurements import LIGHTNING_PHASES, PHASES
+from .measurements import LIGHTNING_PHASES, PHASES, STEP_PHASES
 
 WARM_UP = 5
 BLOCK = 10
+
+
+def is_gpu(device: torch.device) -> bool:
+    """Whether Python only queues work for it: NVIDIA's, Apple's and others."""
+    return device.type not in ("cpu", "meta")
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "mps":  # there is only one, and its function takes no argument
+        torch.mps.synchronize()
+    elif is_gpu(device):
+        torch.get_device_module(device).synchronize(device)
 
 
 @dataclass
 class Update:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     images: int = 0
+    batches: int = 0  # more than one where gradients are accumulated
+    losses: list[torch.Tensor] = field(default_factory=list)
     host_reads: int = 0
     host_read_seconds: float = 0.0
     evaluated: bool = False
     synchronized: bool = False
+
+    @property
+    def total_seconds(self) -> float:
+        return sum(self.seconds.values())
 
 
 class Timeline:
@@ -30,7 +48,8 @@ class Timeline:
     slows the script down. So blocks of updates alternate: the free ones give the total, and the others its shares.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, needs_shares: bool = True) -> None:
+        self.needs_shares = needs_shares
         self.updates: list[Update] = []
         self.current = Update()
         self.stack = ["other"]
@@ -40,12 +59,16 @@ class Timeline:
     def book(self, wait: bool = False) -> None:
         phase = self.stack[-1]
         if self.gpu and (wait or self.current.synchronized):
-            torch.cuda.synchronize(self.gpu)
-        elif self.gpu and phase == "data" and not torch.cuda.current_stream(self.gpu).query():
-            phase = "hidden"  # the card still has work, so this loading cost nothing
+            wait_for(self.gpu)
+        elif phase == "data" and self.is_gpu_busy():
+            phase = "hidden"  # the GPU still has work, so this loading cost nothing
         now = time.perf_counter()
         self.current.seconds[phase] += now - self.mark
         self.mark = now
+
+    def is_gpu_busy(self) -> bool:
+        """Only CUDA can be asked without waiting."""
+        return self.gpu is not None and self.gpu.type == "cuda" and not torch.cuda.current_stream(self.gpu).query()
 
     def enter(self, phase: str) -> None:
         self.book()
@@ -66,9 +89,9 @@ class Timeline:
 
         return call
 
-    def end_update(self) -> None:
-        synchronize_next = bool(self.gpu) and (len(self.updates) + 1) // BLOCK % 3 == 0
-        self.book(wait=synchronize_next)  # the work that a free block has queued is its own
+    def end_update(self, is_last: bool = False) -> None:
+        synchronize_next = self.needs_shares and bool(self.gpu) and (len(self.updates) + 1) // BLOCK % 3 == 0
+        self.book(wait=synchronize_next or is_last)  # the work that a free block has queued is its own
         self.updates.append(self.current)
         self.current = Update(synchronized=synchronize_next)
 
@@ -83,11 +106,17 @@ def free_running(updates: list[Update]) -> list[Update]:
     return [update for update in updates if not update.synchronized] or updates
 
 
+def phases_in(updates: list[Update]) -> list[str]:
+    absent = [*STEP_PHASES, "logging"] if any(update.seconds.get("step") for update in updates) else ["step"]
+    if not any(update.seconds.get("trainer") for update in updates):
+        absent += LIGHTNING_PHASES
+    return [name for name in PHASES if name not in absent]
+
+
 def mean_phases(updates: list[Update]) -> dict[str, float]:
     """The total and the wait for data are those of free updates. The synchronized ones only divide up the rest."""
     exact, free = [update for update in updates if update.synchronized] or updates, free_running(updates)
-    names = [name for name in PHASES if name not in LIGHTNING_PHASES or any(u.seconds.get("trainer") for u in updates)]
-    phases = {name: fmean(update.seconds.get(name, 0) for update in exact) for name in names}
-    total, data = fmean(sum(u.seconds.values()) for u in free), fmean(u.seconds.get("data", 0) for u in free)
+    phases = {name: fmean(update.seconds.get(name, 0) for update in exact) for name in phases_in(updates)}
+    total, data = fmean(u.total_seconds for u in free), fmean(u.seconds.get("data", 0) for u in free)
     rest = sum(phases.values()) - phases["data"]
     return {name: seconds * (total - data) / rest for name, seconds in phases.items()} | {"data": data}

@@ -3,9 +3,6 @@
 torch's general hooks would see more, but they slow every module and every operation, and so the loop that is timed.
 """
 
-import builtins
-import io
-import os
 import sys
 import threading
 import time
@@ -21,8 +18,11 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
+from ..speed.engine import Engine
+from ..speed.loaders import GuardedLoader
+from ..speed.resident import ResidentLoader
 from .lines import calling_line, is_in_grad_scaler
-from .observer import Observer
+from .observer import Observer, tensors_in
 
 HOST_READS = ("item", "cpu", "tolist", "__float__", "__int__", "__bool__", "__repr__", "__format__")
 NAMED_UPDATES = 5  # finding a line takes time, so it is done in the updates that are not timed
@@ -50,8 +50,11 @@ class Wrappers(ExitStack):
     def __init__(self, seen: Observer) -> None:
         super().__init__()
         self.seen, self.timeline = seen, seen.timeline
+        self.in_step = self.enter_context(ExitStack())  # those that run inside an update
+        self.has_left_the_step = False
+        self.unscaled_loss: Tensor | None = None  # what a GradScaler was given
 
-    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any], in_step: bool = True) -> None:
         """`wrapper` gets the original, then its arguments."""
         original = getattr(owner, name)
 
@@ -59,7 +62,7 @@ class Wrappers(ExitStack):
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             return wrapper(original, *args, **kwargs)
 
-        self.enter_context(patch.object(owner, name, wrapped))
+        (self.in_step if in_step else self).enter_context(patch.object(owner, name, wrapped))
 
     def is_watching(self, *phases: str) -> bool:
         return self.timeline.stack[-1] in phases and self.seen.is_script()
@@ -74,16 +77,43 @@ class Wrappers(ExitStack):
         if not (self.is_watching("other", "trainer") and self.seen.before_forward(module, args)):
             return original(module, *args, **kwargs)
         output = self.timeline.timed("forward", original)(module, *args, **kwargs)
-        self.seen.after_forward(module, args, kwargs)
+        self.seen.after_forward(module, args, kwargs, output)
         return output
 
-    def backward(self, original: Any, loss: Any, /, *args: Any, **kwargs: Any) -> None:
+    def backward(self, original: Any, /, tensors: Any, *args: Any, **kwargs: Any) -> None:
         if not self.is_watching("other", "trainer", "forward"):
-            return original(loss, *args, **kwargs)
-        self.timeline.timed("backward", original)(loss, *args, **kwargs)
-        if not self.seen.batch_sizes:
+            return original(tensors, *args, **kwargs)
+        value, self.unscaled_loss = self.unscaled_loss, None
+        if value is None:
+            value = next(iter(tensors_in(tensors)), None)
+        is_first = not self.seen.batch_sizes
+        if is_first and value is not None:
+            self.seen.note_first_loss(value)
+        self.timeline.timed("backward", original)(tensors, *args, **kwargs)
+        if is_first:
             self.look_for_lightning()
-        return self.seen.after_backward(loss if isinstance(loss, Tensor) else loss[0])
+        return self.seen.after_backward(value)
+
+    def fast_update(self, original: Any, engine: Engine, /, batch: Any, index: int | None = None) -> Any:
+        """The engine replays no step in which our wrappers run. So we look inside only the first, and then leave."""
+        if not self.seen.is_script():
+            return original(engine, batch, index)
+        is_first = not self.seen.engines
+        if engine not in self.seen.engines:
+            self.seen.engines.append(engine)
+        if is_first:
+            return original(engine, batch, index)
+        if not self.has_left_the_step:
+            self.has_left_the_step = True
+            self.in_step.close()
+            del self.timeline.stack[1:]  # where Lightning steps the optimizer, we are inside that phase
+        result = self.timeline.timed("step", original)(engine, batch, index)
+        self.seen.after_fast_update(batch, result)
+        return result
+
+    def scale_loss(self, original: Any, scaler: Any, /, outputs: Any) -> Any:
+        self.unscaled_loss = outputs if isinstance(outputs, Tensor) else None
+        return original(scaler, outputs)
 
     def host_read(self, original: Any, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_watching("other", "forward") or tensor.device.type != self.seen.device.type:
@@ -98,12 +128,18 @@ class Wrappers(ExitStack):
 
     def make_loader(self, original: Any, loader: DataLoader, /, *args: Any, **kwargs: Any) -> None:
         original(loader, *args, **kwargs)
-        self.seen.loader_lines[loader] = calling_line()
+        self.seen.loader_lines[loader] = line = calling_line()
+        self.seen.loaders[line] = loader
+
+    def make_resident(self, original: Any, kept: Any, loader: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(kept, loader, *args, **kwargs)
+        self.seen.loader_lines[kept] = self.seen.loader_lines.get(loader)
 
     def iterate(self, original: Any, loader: DataLoader) -> Any:
         if not self.seen.is_script():
             return original(loader)
-        self.seen.loader_lines.setdefault(loader, calling_line())
+        if loader not in self.seen.loader_lines:
+            self.seen.loader_lines[loader] = calling_line()
         return TimedBatches(self.timeline.timed("data", original)(loader), loader, self.seen)
 
     def make_optimizer(self, original: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -120,44 +156,46 @@ class Wrappers(ExitStack):
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         loops = (frame.f_locals.get("self") for frame in frames if frame.f_code.co_filename.endswith("fit_loop.py"))
         if trainer := getattr(next(loops, None), "trainer", None):
+            self.seen.trainer, self.seen.lines["trainer"] = trainer, calling_line()
+            if self.seen.counts_only:
+                return
             self.timeline.stack[:] = ["trainer" if phase == "other" else phase for phase in self.timeline.stack]
-            self.seen.lines["trainer"] = calling_line()
             self.wrap(trainer.strategy, "training_step", self.as_phase("other", "trainer"))
             self.wrap(trainer.lightning_module, "log", self.log)
             if trainer.progress_bar_callback:
                 self.wrap(trainer.progress_bar_callback, "on_train_batch_end", self.as_phase("logging", "trainer"))
 
-    def save(self, original: Any, /, *args: Any, **kwargs: Any) -> None:
-        """Once training has begun, a half-trained model must not replace the user's real one."""
-        if self.seen.training_since:
-            self.seen.stop("was stopped at its first torch.save, which was not carried out")
-        original(*args, **kwargs)
-
-    def open(self, original: Any, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        is_replacing = "w" in mode and "b" in mode and not isinstance(file, int) and os.path.isfile(file)
-        if is_replacing and self.seen.training_since and self.seen.is_script() and os.path.getsize(file):
-            self.seen.stop(f"was stopped before it could overwrite {file}")
-        return original(file, mode, *args, **kwargs)
-
 
 @contextmanager
 def watching(seen: Observer) -> Iterator[None]:
-    with Wrappers(seen) as w:
-        w.wrap(nn.Module, "__call__", w.forward)
-        w.wrap(torch.autograd, "backward", w.backward)  # which Tensor.backward calls
-        for name in ("to", "cuda"):
-            w.wrap(Tensor, name, w.as_phase("transfer", "other", "trainer"))
-        for name in HOST_READS:
-            w.wrap(Tensor, name, w.host_read)
-        w.wrap(DataLoader, "__init__", w.make_loader)
-        w.wrap(DataLoader, "__iter__", w.iterate)
-        w.wrap(torch.optim.Optimizer, "__init__", w.make_optimizer)
-        w.enter_context(register_optimizer_step_pre_hook(seen.before_step))
-        w.enter_context(register_optimizer_step_post_hook(seen.after_step))
-        w.wrap(torch, "save", w.save)
-        for owner in (builtins, io):
-            w.wrap(owner, "open", w.open)
-        (sampler := threading.Thread(target=seen.sample_lines, args=(done := threading.Event(),), daemon=True)).start()
-        w.callback(sampler.join)
-        w.callback(done.set)
+    with Wrappers(seen) as wrappers:
+        wrap_for_counts(wrappers)
+        if not seen.counts_only:
+            wrap_for_phases(wrappers)
         yield
+
+
+def wrap_for_counts(w: Wrappers) -> None:
+    w.wrap(torch.autograd, "backward", w.backward)  # which Tensor.backward calls
+    w.wrap(torch.amp.GradScaler, "scale", w.scale_loss)
+    w.in_step.enter_context(register_optimizer_step_pre_hook(w.seen.before_step))
+    w.in_step.enter_context(register_optimizer_step_post_hook(w.seen.after_step))
+    w.wrap(Engine, "__call__", w.fast_update, in_step=False)
+    w.wrap(DataLoader, "__init__", w.make_loader, in_step=False)
+    w.wrap(ResidentLoader, "__init__", w.make_resident, in_step=False)
+    for kind in (DataLoader, ResidentLoader, GuardedLoader):
+        w.wrap(kind, "__iter__", w.iterate, in_step=False)
+
+
+def wrap_for_phases(w: Wrappers) -> None:
+    w.wrap(nn.Module, "__call__", w.forward)
+    for name in ("to", "cuda"):
+        w.wrap(Tensor, name, w.as_phase("transfer", "other", "trainer"))
+    for name in HOST_READS:
+        w.wrap(Tensor, name, w.host_read)
+    w.wrap(torch.optim.Optimizer, "__init__", w.make_optimizer)
+    done = threading.Event()
+    sampler = threading.Thread(target=w.seen.sample_lines, args=(done,), daemon=True)
+    sampler.start()
+    w.callback(sampler.join)
+    w.callback(done.set)

@@ -6,7 +6,7 @@ import pytest
 
 from fcnn_lightning.diagnosis.answer import Diagnosis
 from fcnn_lightning.diagnosis.findings import findings_of
-from fcnn_lightning.diagnosis.measurements import LIGHTNING_PHASES, PHASES, Measurements
+from fcnn_lightning.diagnosis.measurements import LIGHTNING_PHASES, PHASES, EvaluationLoader, Measurements
 from fcnn_lightning.diagnosis.timeline import Update, mean_phases, steady
 
 
@@ -14,7 +14,7 @@ def phases(**milliseconds):
     return {
         phase: milliseconds.get(phase, 0) / 1000
         for phase in PHASES
-        if phase in milliseconds or phase not in LIGHTNING_PHASES
+        if phase in milliseconds or phase not in (*LIGHTNING_PHASES, "step")
     }
 
 
@@ -43,12 +43,21 @@ def test_the_students_script_on_an_a100():
     assert [finding.severity for finding in found] == ["major", "minor", "minor", "note", "note"]
     assert [finding.speedup for finding in found] == [20, 1.3, 1.2, None, None]
     assert all(finding.code for finding in found) and "not measured" in found[-1].message
-    assert str(diagnosis).endswith("together: about 300.0 times as fast, as measured on a copy.")
+    assert (
+        str(diagnosis)
+        .replace("\n", " ")
+        .endswith("together: about 300.0 times as fast. That is an estimate, from a stand-in for your loop.")
+    )
 
 
 @pytest.mark.parametrize(
     ("optimizer", "lr", "momentum", "advised"),
-    [("SGD", 0.001, 0, "0.064"), ("SGD", 0.01, 0.9, "0.1"), ("Adam", 1e-4, 0, "0.0008"), ("Adam", 0.01, 0, "0.01")],
+    [
+        ("SGD", 0.001, 0, "0.0064, momentum=0.9"),
+        ("SGD", 0.01, 0.9, "0.1"),
+        ("Adam", 1e-4, 0, "0.0008"),
+        ("Adam", 0.001, 0, "0.003"),
+    ],
 )
 def test_a_larger_batch_comes_with_a_rate_and_the_users_lines_rewritten(optimizer, lr, momentum, advised):
     lines = {"loader": "a.py:3: d = DataLoader(s, 2, shuffle=True)", "optimizer": f"a.py:4: o = {optimizer}(w, lr=LR)"}
@@ -139,11 +148,11 @@ def test_lines_pasted_in_turn_keep_the_earlier_changes():
     found = findings_of(m)
     assert [finding.code.splitlines()[-1] for finding in found[1:]] == [
         "d = resident(DataLoader(s, 128))",
-        "o = SGD(w, lr=0.064, fused=True)",
-        "o = SGD(w, lr=0.0064, fused=True, momentum=0.9)",
+        "o = SGD(w, lr=0.0064, momentum=0.9, fused=True)",
+        "o = SGD(w, lr=0.0064, momentum=0.9, fused=True)",
     ]
     assert found[1].line == lines["loader"]
-    assert findings_of(replace(m, groups=2))[0].code.endswith("group's rate 64 times what it was at first")
+    assert findings_of(replace(m, groups=2))[0].code.endswith("group's learning rate 64 times what it was at first")
 
 
 def test_only_a_read_that_is_added_up_becomes_a_tensor():
@@ -152,3 +161,36 @@ def test_only_a_read_that_is_added_up_becomes_a_tensor():
 
     assert code("total += loss.item()") == "total += loss.detach()"
     assert "% 100 == 0" in code("print(loss.item())") and code("print(loss.item())").startswith("passes = 0")
+
+
+def test_the_gains_are_said_to_flatten_only_where_they_do():
+    def message(rates):
+        m = replace(TUNED, batch_size=2, best_batch=256, gains={"small-batch": 9}, model_rates=rates)
+        return findings_of(m)[0].message
+
+    assert "flatten at 256" in message({2: 1000, 128: 60_000, 256: 100_000, 512: 110_000})
+    assert "flatten" not in message({2: 1000, 128: 50_000, 256: 100_000, 512: 200_000})
+    assert "flatten" not in message({2: 1000, 128: 50_000, 256: 100_000})
+
+
+@pytest.mark.parametrize(("is_divided", "advice"), [(True, "Keep the learning rate"), (False, "learning rate 0.16")])
+def test_accumulation_becomes_one_batch_that_takes_the_same_step(is_divided, advice):
+    m = replace(TUNED, batch_size=8, accumulation=16, best_batch=128, gains={"small-batch": 5})
+    (finding,) = findings_of(replace(m, optimizer="SGD", lr=0.01, momentum=0.9, loss_is_divided=is_divided))
+    assert "one batch of 128 in place of accumulating 16" in finding.change and advice in finding.change
+
+
+def test_slow_evaluation_is_a_major_finding_of_an_otherwise_tuned_script():
+    loader = EvaluationLoader("a.py:9: test = DataLoader(s, batch_size=1)", 1, 10_000, rates={1: 100, 100: 4000})
+    diagnosis = Diagnosis(replace(TUNED, evaluations=[loader]))
+    (finding,) = diagnosis.findings
+    assert (finding.id, finding.severity) == ("evaluation", "major") and "100 s, where 2.5 s" in finding.message
+    assert finding.code == "test = DataLoader(s, batch_size=100)" and "Nothing major" not in str(diagnosis)
+
+
+def test_the_fast_path_is_advised_unless_it_is_used_already():
+    lightning = {"phases": phases(forward=1, backward=1, trainer=2), "gains": {"trainer": 3}}
+    (finding,) = findings_of(replace(TUNED, **lightning))
+    assert "FastTrainer" in finding.code and finding.speedup == 3
+    assert "trainer" not in dict(verdicts(**lightning, is_on_fast_path=True))
+    assert "@replayed" in findings_of(replace(TUNED, gains={"replay": 1.6}))[0].code

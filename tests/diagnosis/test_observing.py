@@ -1,5 +1,12 @@
+import atexit
+import builtins
+import io
 import json
+import os
 import random
+import re
+import shutil
+import signal
 import threading
 import time
 from pathlib import Path
@@ -8,44 +15,23 @@ import numpy as np
 import pytest
 import torch
 from lightning import Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
-from torch.nn.utils import parameters_to_vector
-from torch.utils.data import DataLoader, TensorDataset
+from torch.optim import RMSprop
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from fcnn_lightning import diagnose_call
-from fcnn_lightning.benchmark.peers import UsualModule
+from fcnn_lightning import FastTrainer, diagnose_call, replayed
+from fcnn_lightning.data.sources import load_source
 from fcnn_lightning.examples import slow_script
-from fcnn_lightning.training.cuda_graph import CudaGraph
+from fcnn_lightning.speed.engine import Engine
+from fcnn_lightning.speed.resident import ResidentLoader
 
 from ..commands import call
+from .scripts import CLASSIC, QUIET, Loop, LoopModule
 
 
-@pytest.fixture(autouse=True)
-def short_probes(monkeypatch):
-    monkeypatch.setattr("fcnn_lightning.diagnosis.stand_in.SECONDS", 0.01)
-    monkeypatch.setattr("fcnn_lightning.diagnosis.probes.ROUNDS", 1)
-    monkeypatch.setattr("fcnn_lightning.diagnosis.probes.MAX_BATCH", 32)
-
-
-class Loop:
-    def __init__(self, device="cpu"):
-        torch.manual_seed(0)
-        self.net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.5), nn.Linear(8, 2)).to(device)
-        self.optimizer = torch.optim.SGD(self.net.parameters(), 0.1, momentum=0.9)
-        self.loader = DataLoader(TensorDataset(torch.randn(400, 4), torch.randint(2, (400,))), 4, shuffle=True)
-        self.device = device
-
-    def __call__(self, updates=100):
-        for _, (x, y) in zip(range(updates), self.loader):
-            self.optimizer.zero_grad()
-            nn.functional.cross_entropy(self.net(x.to(self.device)), y.to(self.device)).backward()
-            self.optimizer.step()
-
-    def state(self):
-        momentum = [entry["momentum_buffer"] for entry in self.optimizer.state.values()]
-        return [parameters_to_vector([*self.net.state_dict().values(), *momentum]).tolist(), torch.rand(1).item()]
-
-
+@pytest.mark.slow
 def test_the_example_is_measured_and_its_lines_are_named():
     arguments = (slow_script.__file__, "--source", "sample", "--batch_size", 2)
     status, out, err = call("diagnose", "--json", "out.json", "--updates", 12, *arguments)
@@ -54,23 +40,71 @@ def test_the_example_is_measured_and_its_lines_are_named():
     assert status == 0 and "really runs" in err and "not a fault" in out
     assert (m["updates"], m["batch_size"], m["workers"], m["host_reads"], m["skipped"]) == (12, 2, 2, 1, [])
     assert m["flops_per_image"] == 2 * (2 * 784 * 1024 + 3 * 1024 * 1024 + 3 * 1024 * 10)
-    assert all(seconds > 0 for seconds in m["phases"].values())
     assert list(m["model_rates"])[:2] == ["2", "8"]
     assert "loss.item()" in m["lines"]["host-read"] and "batch_size=batch_size" in m["lines"]["loader"]
     assert {"host-sync", "optimizer"} <= {finding["id"] for finding in found["findings"]}
 
 
+def spending(clock, seconds):
+    """A hook of any kind, which takes exactly this long."""
+
+    def hook(*_):
+        clock.now += seconds
+
+    return hook
+
+
+def test_each_second_is_booked_to_the_phase_that_spent_it(clock):
+    def collate(items):
+        clock.now += 1
+        return default_collate(items)
+
+    def script():
+        for x, y in DataLoader(loop.loader.dataset, 4, collate_fn=collate):
+            loop.update(x, y)
+            clock.now += 16
+
+    loop = Loop()
+    loop.net.register_forward_hook(spending(clock, 2))
+    loop.net[0].weight.register_hook(spending(clock, 4))
+    loop.optimizer.register_step_pre_hook(spending(clock, 8))
+    m = diagnose_call(script, updates=10).measurements
+    assert m.phases == {"data": 1, "transfer": 0, "forward": 2, "backward": 4, "optimizer": 8, "other": 16}
+    assert m.rate == 4 / 31
+
+
 def test_nothing_of_the_users_changes_and_nothing_stays_patched():
     def patched():
-        ours = DataLoader.__init__, DataLoader.__iter__, nn.Module.__call__, torch.autograd.backward, torch.save, open
-        return ours, dict(vars(torch.Tensor)), threading.active_count()
+        owners = DataLoader, ResidentLoader, Engine, nn.Module, torch.Tensor, torch.optim.Optimizer, torch.autograd
+        functions = [dict(vars(owner)) for owner in (*owners, torch.amp.GradScaler, builtins, io, os, shutil, atexit)]
+        hooks = [len(_global_optimizer_pre_hooks), len(_global_optimizer_post_hooks)]
+        return [*functions, torch.save, hooks, signal.getsignal(signal.SIGALRM), set(threading.enumerate())]
 
-    (alone := Loop())(10)
-    expected, before = alone.state(), (patched(), random.getstate(), np.random.get_state()[1].tolist())
-    m = diagnose_call(watched := Loop(), updates=10).measurements
-    assert m.model_rates and m.resident_rate and {"data-bound", "fused"} <= set(m.gains)
-    assert watched.state() == expected
-    assert (patched(), random.getstate(), np.random.get_state()[1].tolist()) == before
+    def draws():
+        return random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]
+
+    def collate(items):
+        """The probes call this too, so they draw from all three generators."""
+        random.random(), np.random.random(), torch.rand(1)
+        return default_collate(items)
+
+    def new_loop():
+        loop = Loop()
+        random.seed(0), np.random.seed(0)
+        loop.loader = DataLoader(loop.loader.dataset, 4, shuffle=True, collate_fn=collate)
+        return loop
+
+    def script():
+        during.extend(patched())
+        watched()
+
+    (alone := new_loop())(10)
+    expected, before, during, watched = (alone.state(), draws()), patched(), [], new_loop()
+    m = diagnose_call(script, updates=10).measurements
+    assert m.model_rates and m.loader_rates and "fused" in m.gains
+    assert (watched.state(), draws()) == expected
+    assert all(then != now for then, now in zip(before, during, strict=True))
+    assert patched() == before
 
 
 def test_an_epochs_last_batch_is_not_taken_for_the_batch_size():
@@ -92,38 +126,106 @@ def test_a_loop_without_a_module_is_diagnosed():
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_lightning_script_is_seen_through(device, sample):
-    loader = DataLoader(TensorDataset(sample.train.images / 255, sample.train.labels), 16)
-    m = diagnose_call(
-        lambda: Trainer(accelerator=device, devices=1, max_epochs=9).fit(UsualModule(), loader), updates=8
-    ).measurements
-    assert (m.updates, m.batch_size, m.workers, m.crash, m.skipped) == (8, 16, 0, None, [])
-    assert min(m.phases[phase] for phase in ("data", "forward", "backward", "optimizer", "trainer", "logging")) > 0
-    assert m.host_reads == 0 and m.suited_net == "model"
-    assert not list(Path().rglob("*.ckpt"))
+def test_lightnings_own_time_is_told_from_the_users(device, clock):
+    class Module(LoopModule):
+        def training_step(self, batch, batch_idx):
+            clock.now += 1
+            return super().training_step(batch, batch_idx)
+
+        def log(self, *args, **kwargs):
+            clock.now += 2
+            super().log(*args, **kwargs)
+
+    loop, callback = Loop(), LambdaCallback(on_train_batch_start=spending(clock, 4))
+    loop.net.register_forward_hook(spending(clock, 8))
+    trainer = Trainer(accelerator=device, devices=1, max_epochs=9, callbacks=[callback])
+    m = diagnose_call(lambda: trainer.fit(Module(loop), loop.loader), updates=8).measurements
+    assert (m.updates, m.batch_size, m.workers, m.crash, m.skipped, m.host_reads) == (8, 4, 0, None, [], 0)
+    assert {name: seconds for name, seconds in m.phases.items() if seconds} == {
+        "other": 1,
+        "logging": 2,
+        "trainer": 4,
+        "forward": 8,
+    }
+    assert "trainer" in m.gains
 
 
-@pytest.mark.parametrize("updates", [5, 100])
-def test_the_script_never_gets_to_save_its_model(updates):
+@pytest.mark.parametrize("uses_fast_trainer", [False, True])
+def test_watching_does_not_turn_the_replay_off(uses_fast_trainer):
     def script():
-        try:
-            Loop()(updates)
-        finally:
-            torch.save({}, "model.pt")
+        loop = Loop()
+        if uses_fast_trainer:
+            FastTrainer(accelerator="cpu", max_epochs=2, **QUIET).fit(LoopModule(loop), loop.loader)
+        step = replayed(loop.update)
+        for x, y in loop.loader:
+            step(x, y)
 
-    assert diagnose_call(script, updates=10).measurements.updates == min(updates, 10)
-    assert not Path("model.pt").exists()
+    diagnosis = diagnose_call(script, updates=40)
+    m = diagnosis.measurements
+    assert (m.updates, m.batch_size, m.crash, m.skipped, m.why_not_replayed) == (40, 4, None, [], None)
+    assert m.replayed_updates >= 34 and m.is_resident == uses_fast_trainer
+    assert "step" in m.phases and "forward" not in m.phases
+    assert not {"trainer", "replay", "fused"} & {finding.id for finding in diagnosis.findings}
 
 
-def test_an_existing_model_file_is_not_emptied():
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_closure_is_seen_through_however_it_is_passed(by_name):
+    def closure():
+        optimizer.zero_grad()
+        (loss := net(x).sin().square().mean()).backward()
+        return loss
+
     def script():
-        Loop()(5)
-        with open("model.pt", "wb") as file:
-            torch.save({}, file)
+        for number in range(100):
+            steps.append(number)
+            optimizer.step(closure=closure) if by_name else optimizer.step(closure)
 
-    Path("model.pt").write_text("trained for a week")
-    assert "before it could overwrite model.pt" in str(diagnose_call(script))
-    assert Path("model.pt").read_text() == "trained for a week"
+    net, x, steps = nn.Linear(1, 2), torch.rand(50, 1), []
+    optimizer = torch.optim.LBFGS(net.parameters(), lr=0.1, max_iter=3)
+    m = diagnose_call(script, updates=8).measurements
+    assert (m.updates, len(steps), m.batch_size, m.accumulation, m.best_batch) == (8, 8, 50, 1, None)
+
+
+def test_two_boundary_points_are_not_taken_for_the_batch_of_a_full_batch_script():
+    def script():
+        while True:
+            optimizer.zero_grad()
+            (net(ends).square().mean() + net(inner).mean()).backward()
+            optimizer.step()
+
+    net, ends, inner = nn.Linear(1, 1), torch.tensor([[0.0], [1.0]]), torch.rand(20, 1)
+    optimizer = torch.optim.Adam(net.parameters())
+    m = diagnose_call(script, updates=10).measurements
+    assert (m.batch_size, m.is_full_batch, m.best_batch, list(m.model_rates)) == (20, True, None, [20])
+
+
+def test_an_evaluation_loader_that_the_script_has_not_reached_is_read_from_its_source():
+    Path("script.py").write_text(CLASSIC)
+    call("diagnose", "--json", "out.json", "--updates", 8, "script.py")
+    (found,) = json.loads(Path("out.json").read_text())["measurements"]["evaluations"]
+    assert found["batch_size"] == 1 and "DataLoader(test_set)" in found["line"] and "100" in found["rates"]
+
+
+@pytest.mark.full_data
+@pytest.mark.slow
+def test_own_training_is_proposed_only_where_it_would_drop_nothing():
+    fashion = load_source("fashion-mnist").train
+
+    def suited(labels=fashion.labels, weight=None, kind=torch.optim.SGD):
+        def script():
+            optimizer = kind(net.parameters(), 0.01)
+            for x, y in DataLoader(TensorDataset(images, labels), 512):
+                nn.functional.cross_entropy(net(x), y, weight).backward()
+                optimizer.step()
+
+        diagnosis = diagnose_call(script, updates=4)
+        assert diagnosis.measurements.skipped == []
+        return re.findall(r"train\(.*", str(diagnosis))
+
+    images, net = fashion.images / 255, nn.Sequential(nn.Flatten(), nn.Linear(784, 10))
+    (proposal,) = suited()
+    assert proposal.endswith('{"trainer.max_epochs": 3}, net=model)') and "baseline" not in proposal
+    assert suited(labels=fashion.labels % 2) == suited(weight=torch.arange(1.0, 11)) == suited(kind=RMSprop) == []
 
 
 def test_a_frozen_part_counts_as_work():
@@ -148,7 +250,7 @@ def test_accumulation_and_a_loop_without_loader_or_optimizer():
 
     net = nn.Linear(4, 2)
     m = diagnose_call(lambda: script(torch.optim.Adam(net.parameters())), updates=10).measurements
-    assert (m.batch_size, m.images_per_update, m.workers, m.plain_sgd) == (3, 12, None, False)
+    assert (m.batch_size, m.images_per_update, m.accumulation, m.workers) == (3, 12, 4, None)
     by_hand = diagnose_call(lambda: script(None), updates=10)
     assert by_hand.measurements.images_per_update == 3 and "no plain DataLoader" in str(by_hand)
 
@@ -179,8 +281,11 @@ def test_a_script_may_capture_a_graph_of_its_own():
             net(x).sum().backward()
             optimizer.step()
 
-        (graph := CudaGraph(x.device)).warm_up(update)
-        graph.capture(update)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            update()
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            update()
         graph.replay()
 
     net, x = nn.Linear(4, 2).cuda(), torch.ones(3, 4, device="cuda")

@@ -1,0 +1,1 @@
+"""`diagnose --fix`: editing a copy of a script, and measuring what that gains."""

@@ -37,11 +37,14 @@ def test_the_notebook_runs_on_the_sample(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     tagged(notebook, "parameters").source += SHORTER
+    fix = tagged(notebook, "fix")
+    fix.source = fix.source.replace("--seconds 10", "--updates 20")
     changed = new_code_cell(tagged(notebook, "train").source.replace("DATA}", 'DATA, "model.lr": 0.1}') + "\nrun")
     refused = new_code_cell('train("a100", {"model.lr": -1})', metadata={"tags": ["raises-exception"]})
     notebook.cells += [changed, refused]
     NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert "".join(output.get("text", "") for output in fix.outputs).count("Run it with: python fast_") == 2
+    outputs = [output for cell in notebook.cells if cell is not fix for output in cell.get("outputs", [])]
     text = "".join(output.get("text", "") + output.get("data", {}).get("text/plain", "") for output in outputs)
     assert any("tensorboard-frame" in output.get("data", {}).get("text/html", "") for output in outputs)
     assert [count for cell in notebook.cells if (count := pictures(cell))] == [1, 2, 1, 1, 1]

@@ -1,1 +1,1 @@
-"""Scripts to read and to try: the quick recipe in one file, and a slow script to diagnose."""
+"""Scripts to read and to try: the quick recipe in one file, and two slow scripts to diagnose."""

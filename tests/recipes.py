@@ -6,7 +6,7 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 FULL_SET = Path("/usr/share/datasets/fashion-mnist")
-# 2,750 training rows in batches of 48: three whole chunks, a ragged one, and a ragged last batch.
+# 2,750 training rows in batches of 48: 58 batches, the last one short. A run can be saved before every 16th.
 SMALL = {
     "data.source": "sample",
     "model.hidden_size": 32,
@@ -14,6 +14,7 @@ SMALL = {
     "model.lr": 0.05,
     "trainer.max_epochs": 2,
 }
+ONE_SAVE = {"trainer.max_time": "00:00:00:00"}  # stop at the first batch before which the run can be saved
 NOISY = SMALL | {"model.dropout": 0.2, "data.flip": 0.5, "data.shift": 1}
 
 

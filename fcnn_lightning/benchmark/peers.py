@@ -26,8 +26,8 @@ from torchvision.transforms import Compose, Normalize, ToTensor
 from ..data.images import Split
 from ..errors import RunFailed
 from ..hardware import synchronize, tf32
-from ..training.cuda_graph import CudaGraph
-from ..training.onednn import beats_mkl, times_transposed
+from ..speed.cuda_graph import CudaGraph
+from ..speed.onednn import beats_mkl, times_transposed
 from ..training.progress import quiet_lightning
 
 BATCH, LR, MOMENTUM, WORKERS = 128, 0.01, 0.9, 4

@@ -1,7 +1,8 @@
 """The LightningDataModule: batches of raw uint8 images (n, height, width) and their labels."""
 
 import os
-from collections.abc import Callable, Sequence
+import time
+from copy import deepcopy
 from functools import cached_property
 from typing import Any, Literal
 
@@ -11,19 +12,18 @@ from lightning import LightningDataModule
 
 from ..errors import InputError, check_range
 from ..hardware import total_memory
+from ..speed.lightning_loop import position_of
 from .appearance import Appearance
+from .augment import Augmentation
 from .images import ImageSet, Split
-from .loader import make_loader, usable_cores
-from .resident import Picks, ResidentBatches
+from .loader import StepDataset, make_loader, usable_cores
+from .resident import DeviceBatches
 from .selection import RowNumbers, Selection, keep_classes
 from .sources import load_source
-from .steps import Augmentation, EvaluationSteps, TrainingSteps
+from .steps import EvaluationSteps, TrainingSteps
 
 EVALUATION_BATCH = 2500
-
-
-def no_members(first: int) -> None:
-    return None
+FIT_SAMPLES = 10_000  # on which whitening is fitted
 
 
 class FashionMNISTDataModule(LightningDataModule):
@@ -55,7 +55,7 @@ class FashionMNISTDataModule(LightningDataModule):
             download: Whether a set that is not in the cache may be downloaded.
             mirrors: Where to download from, in place of the built-in addresses.
             batch_size: Images in one update, over all devices.
-            val_size: Training rows set aside for validation; auto is a twelfth, at most 5,000; 0 trains on all.
+            val_size: Training images set aside for validation; auto is a twelfth, at most 5,000; 0 trains on all.
             flip: The share of training images that are mirrored.
             shift: How many pixels a training image may move, each way.
             shift_share: The share of training images that may move.
@@ -73,9 +73,6 @@ class FashionMNISTDataModule(LightningDataModule):
         check_range("data.batch_size", batch_size, 1, 10**10, below=True)
         check_range("data.val_size", 0 if val_size == "auto" else val_size, 0)
         check_range("data.num_workers", 0 if num_workers == "auto" else num_workers, 0, 256)
-        check_range("data.flip", flip, 0, 1)
-        check_range("data.shift", shift, 0)
-        check_range("data.shift_share", shift_share, 0, 1)
         if not source:
             raise InputError("data.source is empty; give a name or a path")
         for mirror in mirrors or []:
@@ -87,10 +84,10 @@ class FashionMNISTDataModule(LightningDataModule):
         self.selection = Selection(classes, train_size, folds, fold)
         self._images: ImageSet | None = None
         self.seed = seed
-        self.member_seeds: Callable[[int], list[int] | None] = no_members  # set by a module with a stack
+        self.reused_seconds = 0.0  # that an earlier run spent on preprocessing which this one uses too
         self._epochs = 0  # for a plain loop, in which nobody else counts them
-        self.edges: Sequence[int] | None = None  # set by the fast path, which takes the batches between two at once
         self._placed: dict[tuple[torch.device, bool], Split] = {}
+        self._parts: dict[int, Split] = {}
 
     @classmethod
     def load_from_checkpoint(
@@ -133,23 +130,50 @@ class FashionMNISTDataModule(LightningDataModule):
         return self.selection.rows(self.images, self.val_size)
 
     def training_images(self, limit: int) -> torch.Tensor:
-        """A fixed random choice of training rows, to fit preprocessing on."""
+        """A fixed random choice of training images, to fit preprocessing on."""
         return self.images.train.images[self.rows.train[:limit]]
 
+    def fit_preprocess(self, preprocess: Any, settings: tuple[Any, ...], device: torch.device) -> None:
+        """It depends on the images and its `settings` alone, not on the seed, so runs in one process share it."""
+        key = *settings, self.rows.train.tobytes(), device.type
+        if key in self.images.fitted:
+            state, self.reused_seconds = self.images.fitted[key]
+            preprocess.load_state_dict(state)
+            return
+        images = self.training_images(FIT_SAMPLES).to(device)
+        started = time.perf_counter()
+        preprocess.fit(images)
+        self.images.fitted.clear()
+        self.images.fitted[key] = deepcopy(preprocess.state_dict()), time.perf_counter() - started
+
+    def member_seeds(self, first: int) -> list[int] | None:
+        """Each net of a stack gets the batches of its own seed."""
+        module: Any = self.trainer.lightning_module if self.trainer else None
+        return module.member_seeds(first) if hasattr(module, "member_seeds") else None
+
     def on(self, device: torch.device, test: bool = False) -> Split:
-        """The training images, with the validation rows, or the test images, copied to a device once."""
+        """The training images, the validation images among them, or the test images, copied to a device once."""
         if (device, test) not in self._placed:
             split = self.images.test if test else self.images.train
             with torch.inference_mode(False):  # training may use what validation has asked for
                 self._placed[device, test] = Split(split.images.to(device), split.labels.to(device))
         return self._placed[device, test]
 
+    def validation_part(self, count: int) -> Split:
+        """The first `count` validation images, on the training device. Training images stand in if there are none."""
+        if count not in self._parts:
+            samples = self.rows.val if len(self.rows.val) else self.rows.train
+            part, device = self.images.train[samples[:count]], self._device()
+            self._parts[count] = Split(part.images.to(device), part.labels.to(device))
+        return self._parts[count]
+
     def release(self) -> None:
-        """Free the copies on a card, even if a Trainer's loops still refer to them."""
+        """Free the copies on a GPU, even if a Trainer's loops still refer to them."""
         for (device, _), split in self._placed.items():
             if device.type != "cpu":
                 split.images.data, split.labels.data = split.images.new_empty(0), split.labels.new_empty(0)
         self._placed.clear()
+        self._parts.clear()
 
     def is_resident(self, device: torch.device) -> bool:
         if self.resident != "auto":
@@ -162,14 +186,21 @@ class FashionMNISTDataModule(LightningDataModule):
 
     def train_dataloader(self) -> Any:
         seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
-        plan = self.rows.train, self.batch_size, self.augmentation, seed, self._ranks(), self._position
-        steps = TrainingSteps(*plan, self.edges, self.member_seeds(seed))
-        return Picks(steps, self._device()) if self.edges else self._batches(steps)
+        steps = TrainingSteps(
+            self.rows.train,
+            self.batch_size,
+            self.augmentation,
+            seed,
+            self._ranks(),
+            self._position,
+            self.member_seeds(seed),
+        )
+        return self._batches(steps, module=self.trainer.lightning_module if self.trainer else None)
 
     def val_dataloader(self) -> Any:
-        return (
-            self._batches(EvaluationSteps(self.rows.val, EVALUATION_BATCH, self._ranks())) if len(self.rows.val) else []
-        )
+        if not len(self.rows.val):
+            return []
+        return self._batches(EvaluationSteps(self.rows.val, EVALUATION_BATCH, self._ranks()))
 
     def test_dataloader(self) -> Any:
         steps = EvaluationSteps(np.arange(len(self.images.test)), EVALUATION_BATCH, self._ranks())
@@ -194,10 +225,7 @@ class FashionMNISTDataModule(LightningDataModule):
         if not self.trainer or self.trainer.state.status != "running":
             self._epochs += 1
             return self._epochs - 1 if told is None else told, 0
-        loop = self.trainer.fit_loop
-        if loop.batch_idx + 1 == steps:  # resumed from an epoch's end, and Lightning has not turned the page yet
-            return (loop.total_batch_idx + 1) // steps, 0
-        return self.trainer.current_epoch, loop.batch_idx + 1
+        return position_of(self.trainer, steps)
 
     def _ranks(self) -> tuple[int, int]:
         return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
@@ -205,9 +233,10 @@ class FashionMNISTDataModule(LightningDataModule):
     def _device(self) -> torch.device:
         return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
 
-    def _batches(self, steps: TrainingSteps | EvaluationSteps, test: bool = False) -> Any:
+    def _batches(self, steps: TrainingSteps | EvaluationSteps, test: bool = False, module: Any = None) -> Any:
         device = self._device()
         if self.is_resident(device):
-            return ResidentBatches(self.on(device, test), steps, self.augmentation.shift)
+            return DeviceBatches(self.on(device, test), steps, self.augmentation, module)
         split = self.images.test if test else self.images.train
-        return make_loader(split, steps, self.workers(self._ranks()[1]), pin=device.type == "cuda")
+        _, ranks = self._ranks()
+        return make_loader(StepDataset(split, self.augmentation), steps, self.workers(ranks), device.type == "cuda")

@@ -1,4 +1,4 @@
-"""The usual way to make batches: a DataLoader whose workers transform one PIL image at a time."""
+"""The usual way to make batches: a DataLoader whose workers convert one PIL image at a time."""
 
 import os
 import signal
@@ -10,6 +10,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import functional as transforms
 
+from .augment import Augmentation
 from .images import Split
 from .steps import EvaluationSteps, Step, TrainingSteps
 
@@ -18,22 +19,18 @@ HAS_PROCESS_GROUPS = hasattr(os, "setpgrp") and hasattr(signal, "pthread_sigmask
 
 
 class StepDataset(Dataset):
-    def __init__(self, split: Split) -> None:
-        self.split = split
+    def __init__(self, split: Split, augmentation: Augmentation) -> None:
+        self.split, self.augmentation = split, augmentation
 
     def __getitem__(self, step: Step) -> tuple[Any, ...]:
-        images = torch.cat([self.transform(*pick) for pick in step.picks.reshape(step.rows.size, -1).tolist()])
-        images = images.unflatten(0, step.rows.shape)
+        flat = torch.tensor(step.indices).flatten(0, -2)
+        images = torch.cat([self.decode(sample) for sample in flat[:, 0].tolist()])
+        images = self.augmentation.apply(images, flat[:, 1:]).unflatten(0, step.rows.shape)
         labels = self.split.labels[step.rows]
         return (images, labels) if step.share is None else (images, labels, step.share)
 
-    def transform(self, row: int, *move: int) -> torch.Tensor:
-        picture = Image.fromarray(self.split.images[row].numpy())
-        if move:
-            flip, down, right = move
-            picture = transforms.hflip(picture) if flip else picture
-            picture = transforms.crop(picture, down, right, picture.height, picture.width)
-        return transforms.pil_to_tensor(picture)
+    def decode(self, sample: int) -> torch.Tensor:
+        return transforms.pil_to_tensor(Image.fromarray(self.split.images[sample].numpy()))
 
 
 def usable_cores() -> int:
@@ -67,11 +64,11 @@ def shelter_worker(worker: int) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def make_loader(split: Split, steps: TrainingSteps | EvaluationSteps, workers: int, pin: bool) -> DataLoader:
+def make_loader(dataset: StepDataset, steps: TrainingSteps | EvaluationSteps, workers: int, pin: bool) -> DataLoader:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores, as asked
         return ShelteredLoader(
-            StepDataset(split),
+            dataset,
             sampler=steps,
             batch_size=None,
             num_workers=workers,

@@ -1,55 +1,85 @@
-"""Batches cut from tensors that live on the device: no workers, no decoding, and only row numbers to copy."""
+"""Batches cut from tensors that live on the device: no workers, no decoding, and only sample numbers to copy."""
 
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
-from torch.nn import functional as F
+from torch import Tensor
 
+from ..hardware import free_memory
+from ..speed.indexed import IndexedLoader, to_device, wants_indices
+from ..speed.precomputed import Precomputed
+from .augment import Augmentation
 from .images import Split
 from .steps import EvaluationSteps, TrainingSteps
 
+MOST_PRECOMPUTED_BYTES = 2**31
 
-class Picks:
-    """Each step's row numbers and moves, on the device. The fast path cuts its own batches from them."""
 
-    def __init__(self, steps: TrainingSteps | EvaluationSteps, device: torch.device) -> None:
-        self.steps, self.device = steps, device
+class DeviceBatches(IndexedLoader):
+    """With the `module` that is being trained, it may preprocess the whole set once for FastTrainer."""
+
+    def __init__(
+        self, split: Split, steps: TrainingSteps | EvaluationSteps, augmentation: Augmentation, module: Any = None
+    ) -> None:
+        self.source, self.steps, self.module = Pixels(split, augmentation), steps, module
+        self.precomputed: Precomputed | None = None
+        self.may_precompute = hasattr(module, "preprocessed_dtype")
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def __iter__(self) -> Iterator[Any]:
-        return (to_device(torch.from_numpy(step.picks), self.device) for step in self.steps)
+        if self.precomputed and not self.precomputed.has_same_values():
+            self.precomputed = None
+        for indices, share in self.steps.placed(self.on_device):
+            if share is not None:
+                yield *self.source.cut(indices), share
+            elif wants_indices() and indices.shape[-1] == 1:  # which means that there is no augmentation
+                yield self.batch_of(self.valid_precomputed() or self.source, indices)
+            else:
+                yield self.batch_of(self.source, indices)
+
+    def on_device(self, indices: np.ndarray) -> Tensor:
+        return to_device(torch.from_numpy(indices), self.source.images.device)
+
+    def valid_precomputed(self) -> Precomputed | None:
+        """It is made once at most. After any change that outdates it, each batch is preprocessed as it comes."""
+        module = self.module
+        if self.may_precompute:
+            self.may_precompute = False
+            dtype = module.preprocessed_dtype()
+            if dtype and self.precomputing_pays(dtype):
+                self.precomputed = Precomputed(module.preprocess, self.source.images, self.source.labels, dtype)
+        if self.precomputed and not self.precomputed.is_valid_for(module.preprocess, module.preprocessed_dtype()):
+            self.precomputed = None
+        return self.precomputed
+
+    def precomputing_pays(self, dtype: torch.dtype) -> bool:
+        images, preprocess = self.source.images, self.module.preprocess
+        if images.numel() * dtype.itemsize > min(MOST_PRECOMPUTED_BYTES, free_memory(images.device) / 4):
+            return False
+        if not type(preprocess).__module__.startswith("fcnn_lightning.") or preprocess._forward_pre_hooks:
+            return False  # somebody's own may be random, or learn
+        if preprocess._forward_hooks or any(True for _ in preprocess.parameters()):
+            return False
+        if images.is_cuda or getattr(self.steps, "members", None):  # it saves kernels, or serves every member
+            return True
+        # On a CPU, plain scaling costs hardly more than reading floats in place of bytes. These are the whole run's
+        # epochs, not those left: the two ways can round differently, and a resumed run must not.
+        epochs = self.module.total_updates / len(self)
+        return bool(preprocess.whitening) and epochs > 1.5 and len(self.steps.rows) * epochs > len(images)  # type: ignore[union-attr]
 
 
-class ResidentBatches(Picks):
-    def __init__(self, split: Split, steps: TrainingSteps | EvaluationSteps, shift: int = 0) -> None:
-        super().__init__(steps, split.images.device)
-        self.split, self.shift = split, shift
+class Pixels:
+    """A source of batches of raw images (batch, height, width) and their labels."""
 
-    def __iter__(self) -> Iterator[tuple[Any, ...]]:
-        for picks, share in self.steps:
-            batch = gather(self.split, to_device(torch.from_numpy(picks), self.device), self.shift)
-            yield batch if share is None else (*batch, share)
+    def __init__(self, split: Split, augmentation: Augmentation) -> None:
+        self.images, self.labels, self.augmentation = split.images, split.labels, augmentation
 
-
-def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    if device.type == "cuda" and tensor.nbytes > 2**16:  # a larger copy makes the host wait, unless it is pinned
-        tensor = tensor.contiguous().pin_memory()
-    return tensor.to(device, non_blocking=True)
-
-
-def gather(split: Split, picks: torch.Tensor, shift: int) -> tuple[torch.Tensor, torch.Tensor]:
-    flat, shape = picks.flatten(0, -2), picks.shape[:-1]
-    rows, moves = flat[:, 0], flat[:, 1:]
-    images, labels = split.images.index_select(0, rows), split.labels.index_select(0, rows)
-    return (augment(images, moves, shift) if moves.numel() else images).unflatten(0, shape), labels.view(shape)
-
-
-def augment(images: torch.Tensor, moves: torch.Tensor, shift: int) -> torch.Tensor:
-    count, height, width = images.shape
-    flips, down, right = moves.unbind(1)
-    images = torch.where(flips.bool()[:, None, None], images.flip(2), images)
-    windows = F.pad(images, (shift,) * 4).unfold(1, height, 1).unfold(2, width, 1)  # a view of every shift
-    return windows[torch.arange(count, device=images.device), down + shift, right + shift]
+    def cut(self, indices: Tensor) -> tuple[Tensor, Tensor]:
+        flat, shape = indices.flatten(0, -2), indices.shape[:-1]
+        samples, choices = flat[:, 0], flat[:, 1:]
+        images = self.augmentation.apply(self.images.index_select(0, samples), choices)
+        return images.unflatten(0, shape), self.labels.index_select(0, samples).view(shape)

@@ -1,100 +1,95 @@
-"""Which rows each step gets, and how they are flipped and shifted. Both batch paths follow this one plan.
+"""Which samples each step gets, and how they are augmented. Resident batches and the DataLoader follow this one plan.
 
 The plan is a function of (seed, epoch), so a resumed run needs no stored random state.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import DistributedSampler
 
+from .augment import Augmentation
+
+Place = Callable[[np.ndarray], Any]  # puts indices where they are needed, such as on a GPU
+
 
 class Step(NamedTuple):
-    picks: np.ndarray  # for each image: its row and, with augmentation, mirrored or not and the offsets down and right
+    indices: Any  # (batch, 1 + choices): each sample's number, then what the augmentation does to it
     share: float | None = None  # under DDP, the weight that makes the mean over ranks the mean over the batch
 
     @property
-    def rows(self) -> np.ndarray:
-        return self.picks[..., 0]
-
-
-@dataclass(frozen=True)
-class Augmentation:
-    flip: float = 0.0
-    shift: int = 0
-    shift_share: float = 0.0
-
-    def draw(self, count: int, random: np.random.RandomState) -> list[np.ndarray]:
-        if not (self.flip or self.shift):
-            return []
-        flips = random.random_sample((count, 1)) < self.flip
-        shifted = random.random_sample((count, 1)) < self.shift_share
-        return [flips, shifted * random.randint(-self.shift, self.shift + 1, (count, 2))]
+    def rows(self) -> Any:
+        return self.indices[..., 0]
 
 
 class TrainingSteps(DistributedSampler):
-    """Shuffled steps, shared out over the ranks, from wherever `position` says training stands.
+    """Shuffled batches, shared out over the ranks, from wherever `position` says training stands.
 
-    A step is a batch of `size` rows, or the batches between two of `edges`. With the seeds of a stack's `members`, it
-    has the rows of each, along a first axis. Being a DistributedSampler tells Lightning not to shard it again.
+    With the seeds of a stack's `members`, a step has the samples of each, along a first axis. Being a
+    DistributedSampler tells Lightning not to share the steps out again.
     """
 
     def __init__(
         self,
         rows: np.ndarray,
-        size: int,
+        batch_size: int,
         augmentation: Augmentation,
         seed: int,
         ranks: tuple[int, int],
         position: Callable[[int, int | None], tuple[int, int]] | None,
-        edges: Sequence[int] | None = None,
         members: Sequence[int] | None = None,
     ) -> None:
         super().__init__(range(len(rows)), rank=ranks[0], num_replicas=ranks[1], seed=seed)  # type: ignore[arg-type]
-        self.rows, self.size, self.augmentation, self.position = rows, size, augmentation, position
-        self.members, self.is_told = members, False
-        self.edges = edges or range(math.ceil(len(rows) / size) + 1)
+        self.rows, self.batch_size, self.augmentation = rows, batch_size, augmentation
+        self.position, self.members = position, members
+        self.told_epoch: int | None = None
 
     def __len__(self) -> int:
-        return len(self.edges) - 1
+        return math.ceil(len(self.rows) / self.batch_size)
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch, self.is_told = epoch, True
+        self.epoch = self.told_epoch = epoch
 
-    def picks(self, seed: int, epoch: int) -> np.ndarray:
+    def order(self, seed: int, epoch: int) -> np.ndarray:
         random = np.random.RandomState([seed % 2**32, epoch])
-        return np.hstack([random.permutation(self.rows)[:, None], *self.augmentation.draw(len(self.rows), random)])
+        shuffled = random.permutation(self.rows)
+        return np.hstack([shuffled[:, None], self.augmentation.draw(len(self.rows), random)])
 
     def __iter__(self) -> Iterator[Step]:
-        epoch, done = (
-            self.position(len(self), self.epoch if self.is_told else None) if self.position else (self.epoch, 0)
-        )
-        picks = (
-            np.stack([self.picks(seed, epoch) for seed in self.members])
-            if self.members
-            else self.picks(self.seed, epoch)
-        )
-        for start, stop in pairwise(self.edges[done:]):
-            step = picks[..., start * self.size : stop * self.size, :]
-            mine = step[..., self.rank :: self.num_replicas, :]
-            share = mine.size * self.num_replicas / step.size if self.num_replicas > 1 else None
-            yield Step(mine if mine.size else step[..., :1, :], share)  # every rank must step; that row's weight is 0
+        return self.placed(np.asarray)
+
+    def placed(self, place: Place) -> Iterator[Step]:
+        """The whole epoch is placed at once, and each step is a slice of it."""
+        epoch, done = self.position(len(self), self.told_epoch) if self.position else (self.epoch, 0)
+        if self.members:
+            order = place(np.stack([self.order(seed, epoch) for seed in self.members]))
+        else:
+            order = place(self.order(self.seed, epoch))
+        for start in range(done * self.batch_size, len(self.rows), self.batch_size):
+            batch = order[..., start : start + self.batch_size, :]
+            yield Step(batch) if self.num_replicas == 1 else self.part_of(batch)
+
+    def part_of(self, batch: Any) -> Step:
+        mine = batch[..., self.rank :: self.num_replicas, :]
+        share = mine.shape[-2] * self.num_replicas / batch.shape[-2]
+        return Step(mine if share else batch[..., :1, :], share)  # every rank must step, if only with a weight of 0
 
 
 class EvaluationSteps(DistributedSampler):
-    """Every row exactly once over all ranks. torch's own sampler would pad the shards with repeats."""
+    """Every sample exactly once over all ranks. torch's own sampler would pad the ranks' shares with repeats."""
 
-    def __init__(self, rows: np.ndarray, size: int, ranks: tuple[int, int]) -> None:
+    def __init__(self, rows: np.ndarray, batch_size: int, ranks: tuple[int, int]) -> None:
         super().__init__(range(len(rows)), rank=ranks[0], num_replicas=ranks[1], shuffle=False)  # type: ignore[arg-type]
-        mine = rows[self.rank :: self.num_replicas]
-        self.steps = [Step(mine[start : start + size, None]) for start in range(0, len(mine), size)]
+        self.mine, self.batch_size = rows[self.rank :: self.num_replicas, None], batch_size
 
     def __len__(self) -> int:
-        return len(self.steps)
+        return math.ceil(len(self.mine) / self.batch_size)
 
     def __iter__(self) -> Iterator[Step]:
-        return iter(self.steps)
+        return self.placed(np.asarray)
+
+    def placed(self, place: Place) -> Iterator[Step]:
+        mine = place(self.mine)
+        return (Step(mine[start : start + self.batch_size]) for start in range(0, len(mine), self.batch_size))

@@ -1,1 +1,14 @@
-"""The net, its preprocessing, and how it learns."""
+"""The net and how it learns. Start with `net.py`, and then read `training_step` in `classifier.py`.
+
+| file | job |
+|---|---|
+| `net.py` | the fully connected net |
+| `classifier.py` | the LightningModule: one update, validation and test |
+| `preprocess.py` | from raw pixels to the net's input: scaling, whitening, PCA |
+| `locality.py` | the first layer's start as small patches or Gabor filters |
+| `loss.py`, `optimizers.py`, `schedule.py` | the loss, the optimizers, and the learning rate over a run |
+| `stack.py` | many nets computed as one |
+| `assembly.py` | from settings to a net |
+| `predicting.py` | logits and scores, with or without Lightning |
+| `own_net.py` | a net of the user's own |
+"""

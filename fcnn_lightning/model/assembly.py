@@ -2,102 +2,124 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.flop_counter import FlopCounterMode
 
 from ..errors import InputError, check_range
+from ..speed.randomness import keeping_random_state
 from .locality import Locality, make_local
 from .net import ACTIVATIONS, FCNN
-from .preprocess import Patterns, Preprocess
+from .optimizers import OPTIMIZERS
+from .preprocess import Pca, Preprocess
 from .stack import Stack
 
+Settings = Mapping[str, Any]  # the arguments of FCNNClassifier
 MAX_WIDTH = 10**10
-CHOICES = {
-    "schedule": ("constant", "linear", "cosine"),
-    "optimizer": ("sgd", "adam", "adamw"),
-    "activation": tuple(ACTIVATIONS),
-}
+CHOICES = {"schedule": ("constant", "linear", "cosine"), "optimizer": OPTIMIZERS, "activation": ACTIVATIONS}
 
 
-def check_settings(h: Mapping[str, Any]) -> None:
+def check_settings(settings: Settings) -> None:
     for name in ("num_layers", "lr", "weight_decay", "whitening", "init_radius", "distance_decay", "output_lr"):
-        check_range(f"model.{name}", h[name], 0, 1000)
+        check_range(f"model.{name}", settings[name], 0, 1000)
     for name in ("momentum", "warmup", "label_smoothing", "dropout"):
-        check_range(f"model.{name}", h[name], 0, 1, below=True)
-    check_range("model.hidden_size", h["hidden_size"], 1, MAX_WIDTH, below=True)
-    check_range("the length of model.hidden_sizes", len(widths(h)), 0, 1000)
-    for width in h["hidden_sizes"] or []:
+        check_range(f"model.{name}", settings[name], 0, 1, below=True)
+    check_range("model.hidden_size", settings["hidden_size"], 1, MAX_WIDTH, below=True)
+    check_range("the length of model.hidden_sizes", len(widths(settings)), 0, 1000)
+    for width in settings["hidden_sizes"] or []:
         check_range("a width in model.hidden_sizes", width, 1, MAX_WIDTH, below=True)
-    check_range("model.pixel_power", h["pixel_power"], 0.01, 4)
-    check_range("model.patterns", h["patterns"], 0, 10_000)
-    if h["patterns"] and (h["distance_decay"] or not h["whitening"]):
+    check_range("model.pixel_power", settings["pixel_power"], 0.01, 4)
+    check_range("model.patterns", settings["patterns"], 0, 10_000)
+    if settings["patterns"] and (settings["distance_decay"] or not settings["whitening"]):
         raise InputError("model.patterns needs model.whitening above 0, and no model.distance_decay. Set it to 0.")
-    check_range("model.members", h["members"], 1, 10_000)
+    check_range("model.members", settings["members"], 1, 10_000)
     for name, choices in CHOICES.items():
-        if h[name] not in choices:
-            raise InputError(f"model.{name} is {h[name]!r}; it must be one of {', '.join(choices)}")
+        if settings[name] not in choices:
+            raise InputError(f"model.{name} is {settings[name]!r}; it must be one of {', '.join(choices)}")
+    weights = settings["class_weights"]
+    if isinstance(weights, str) and weights != "balanced":
+        raise InputError(f"model.class_weights is {weights!r}; it must be balanced, or a list of one number a class")
+    if weights is not None and not isinstance(weights, str):
+        for weight in weights:
+            check_range("a weight in model.class_weights", weight, 1e-6, 1e6)
 
 
-def widths(h: Mapping[str, Any]) -> list[int]:
-    return [h["hidden_size"]] * h["num_layers"] if h.get("hidden_sizes") is None else list(h["hidden_sizes"])
+def check_class_count(settings: Settings) -> None:
+    weights, classes = settings["class_weights"], settings["num_classes"]
+    if weights is not None and not isinstance(weights, str) and len(weights) != classes:
+        raise InputError(f"model.class_weights has {len(weights)} numbers, but there are {classes} classes")
 
 
-def input_size(h: Mapping[str, Any]) -> int:
-    return math.prod(min(side, h["patterns"] or side) for side in h["image_shape"])
+def widths(settings: Settings) -> list[int]:
+    """Of the hidden layers."""
+    if settings.get("hidden_sizes") is None:
+        return [settings["hidden_size"]] * settings["num_layers"]
+    return list(settings["hidden_sizes"])
 
 
-def layer_weights(h: Mapping[str, Any]) -> list[int]:
+def input_size(settings: Settings) -> int:
+    return math.prod(min(side, settings["patterns"] or side) for side in settings["image_shape"])
+
+
+def layer_weights(settings: Settings) -> list[int]:
     """How many weights each layer of one member has."""
-    return [a * b for a, b in pairwise([input_size(h), *widths(h), h["num_classes"]])]
+    sizes = [input_size(settings), *widths(settings), settings["num_classes"]]
+    return [inputs * outputs for inputs, outputs in pairwise(sizes)]
 
 
-def make_preprocess(h: Mapping[str, Any]) -> Preprocess:
-    if h["patterns"]:
-        return Patterns(h["image_shape"], h["pixel_power"], h["whitening"], h["patterns"])
-    return Preprocess(math.prod(h["image_shape"]), h["pixel_power"], h["whitening"])
-
-
-def start_one(h: Mapping[str, Any], preprocess: Preprocess, seed: int | None) -> tuple[FCNN, Any]:
-    if seed is not None:
-        torch.default_generator.manual_seed(seed)
-    shape = {"input_size": input_size(h), "num_classes": h["num_classes"], "hidden_sizes": widths(h)}
-    net = FCNN(dropout=h["dropout"], activation=h["activation"], batch_norm=h["batch_norm"], **shape)
-    if not (widths(h) and (h["init_radius"] or h["distance_decay"])):
-        return net, None
-    first: Any = net.layers[0]
-    local = h["image_shape"], h["init_radius"], h["init_waves"], h["activation"] not in ("abs", "tanh", "sigmoid")
-    if not isinstance(preprocess, Patterns):
-        return net, make_local(first, *local)
-    if not preprocess.needs_fit:  # patches of pixels can be put in terms of the patterns only once those are known
-        make_local(on_pixels := nn.Linear(math.prod(h["image_shape"]), first.out_features), *local)
-        first.load_state_dict({"weight": F.normalize(preprocess.project(on_pixels.weight)), "bias": on_pixels.bias})
-    return net, None
+def make_preprocess(settings: Settings) -> Preprocess:
+    shape, power, epsilon = settings["image_shape"], settings["pixel_power"], settings["whitening"]
+    if settings["patterns"]:
+        return Pca(shape, power, epsilon, settings["patterns"])
+    return Preprocess(math.prod(shape), power, epsilon)
 
 
 def start_net(
-    h: Mapping[str, Any], preprocess: Preprocess, seeds: Sequence[int] | None = None
+    settings: Settings, preprocess: Preprocess, seeds: Sequence[int] | None = None
 ) -> tuple[FCNN, Locality | None]:
-    """The net with its first weights, and what its first layer pays for far ones. With `seeds`, a stack of such."""
+    """The net with its first weights, and the distance decay of its first layer. With `seeds`, a stack of nets."""
     if seeds:
-        with torch.random.fork_rng([]):
-            nets, each = zip(*(start_one(h, preprocess, seed) for seed in seeds))
-        stack = Stack(nets)
-        return stack, Locality(torch.stack(each), h["distance_decay"]) if each[0] is not None else None
-    net, distances = start_one(h, preprocess, torch.initial_seed() if h["patterns"] else None)
-    return net, None if distances is None else Locality(distances, h["distance_decay"])
+        nets, each_distances = zip(*(start_from_seed(settings, preprocess, seed) for seed in seeds))
+        net: FCNN = Stack(nets)
+        distances = None if each_distances[0] is None else torch.stack(each_distances)
+    elif settings["patterns"]:  # it is started again once the components are known, and must then be the same net
+        net, distances = start_from_seed(settings, preprocess, torch.initial_seed())
+    else:
+        net, distances = start_one(settings, preprocess)
+    return net, None if distances is None else Locality(distances, settings["distance_decay"])
 
 
-def training_flops(net: nn.Module, image_shape: tuple[int, int]) -> int:
-    """For one image: each layer's product, its weights' gradient and, but for the first, its input's gradient."""
-    if isinstance(net, FCNN):
-        weights = [layer.weight.numel() for layer in net.layers]  # type: ignore[operator]
-        return 2 * (3 * sum(weights) - weights[0])
-    with FlopCounterMode(display=False) as counter, torch.random.fork_rng([]):
-        deepcopy(net)(torch.zeros(2, *image_shape)).sum().backward()
-    return counter.get_total_flops() // 2
+def start_from_seed(settings: Settings, preprocess: Preprocess, seed: int) -> tuple[FCNN, Tensor | None]:
+    with keeping_random_state():
+        torch.default_generator.manual_seed(seed)
+        return start_one(settings, preprocess)
+
+
+def start_one(settings: Settings, preprocess: Preprocess) -> tuple[FCNN, Tensor | None]:
+    """Also returns how far each weight of the first layer is from its unit's patch, if the units have patches."""
+    net = FCNN(
+        input_size=input_size(settings),
+        hidden_sizes=widths(settings),
+        num_classes=settings["num_classes"],
+        dropout=settings["dropout"],
+        activation=settings["activation"],
+        batch_norm=settings["batch_norm"],
+    )
+    if not widths(settings) or not (settings["init_radius"] or settings["distance_decay"]):
+        return net, None
+
+    def localize(layer: nn.Module) -> Tensor:
+        rectifies = settings["activation"] not in ("abs", "tanh", "sigmoid")
+        return make_local(layer, settings["image_shape"], settings["init_radius"], settings["init_waves"], rectifies)
+
+    first: Any = net.layers[0]
+    if not isinstance(preprocess, Pca):
+        return net, localize(first)
+    if not preprocess.needs_fit:  # patches of pixels can be put in terms of the components only once those are known
+        on_pixels = nn.Linear(math.prod(settings["image_shape"]), first.out_features)
+        localize(on_pixels)
+        first.load_state_dict({"weight": F.normalize(preprocess.project(on_pixels.weight)), "bias": on_pixels.bias})
+    return net, None

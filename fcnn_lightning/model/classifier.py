@@ -1,29 +1,33 @@
-"""The LightningModule. It knows nothing of the fast path, and works under any Trainer."""
+"""The LightningModule. It works under any Trainer, and FastTrainer replays the very `training_step` that is here."""
 
 import math
-from copy import deepcopy
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from lightning import LightningModule
 from lightning.fabric.utilities import AttributeDict
+from lightning.pytorch.callbacks import BaseFinetuning
 from torch import Tensor
-from torch.nn import functional as F
 from torchmetrics import CatMetric, MeanMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from ..errors import InputError
-from .assembly import check_settings, make_preprocess, start_net
-from .optimizing import OPTIMIZERS, cross_entropy, optimizer_options, scheduled
+from ..speed.precomputed import Preprocessed, runs_only
+from . import schedule as lr_schedule
+from .assembly import check_class_count, check_settings, make_preprocess, start_net
+from .loss import balanced_weights, cross_entropy
+from .net import FCNN
+from .optimizers import OPTIMIZERS, OptimizerName, apply_changed_options, optimizer_options
 from .own_net import make_own
-from .predicting import combined, image_scores, judge, views, warn_if_scaled
-from .preprocess import FIT_ROWS
-from .stack import Stack, normalising_one_row
+from .predicting import LATER_SETTINGS, combined, image_scores, logits_of, preprocessed, warn_if_scaled
+from .stack import Stack, allowing_one_sample
 
 
 class FCNNClassifier(LightningModule):
     hparams: Any
     net: Any
+    loss_weights: Tensor | None
 
     def __init__(
         self,
@@ -49,14 +53,15 @@ class FCNNClassifier(LightningModule):
         hidden_sizes: list[int] | None = None,
         activation: Literal["relu", "leaky_relu", "gelu", "silu", "tanh", "sigmoid", "abs"] = "relu",
         batch_norm: bool = False,
-        optimizer: Literal["sgd", "adam", "adamw"] = "sgd",
+        optimizer: OptimizerName = "sgd",
         output_lr: float = 1.0,
         patterns: int = 0,
         members: int = 1,
         mirror: bool = False,
         net: Any = None,
+        class_weights: Literal["balanced"] | list[float] | None = None,
     ) -> None:
-        """A fully connected net on raw 0-255 pixels, trained by SGD or Adam.
+        """A fully connected net on raw 0-255 pixels, trained by SGD with momentum unless you choose otherwise.
 
         Args:
             num_layers: Hidden layers; 0 is a linear model.
@@ -65,14 +70,14 @@ class FCNNClassifier(LightningModule):
             momentum: SGD's momentum.
             nesterov: Use Nesterov's momentum.
             weight_decay: The L2 penalty.
-            schedule: After the warm-up the rate stays constant, or falls to 0 in a line or a cosine.
-            warmup: The share of the updates over which the rate rises from 0.
+            schedule: After the warm-up the learning rate stays constant, or falls to 0 in a line or a cosine.
+            warmup: The share of the updates over which the learning rate rises from 0.
             label_smoothing: The share of each target that is spread over all classes.
             dropout: The share of hidden units dropped in training.
             pixel_power: Pixels are raised to this power; 0.5 brings out dark detail.
-            whitening: The softness of ZCA whitening; 0 turns whitening off.
+            whitening: The epsilon of ZCA whitening; a smaller one whitens more, and 0 turns whitening off.
             init_radius: First-layer units start as patches of this radius, in pixels; 0 is torch's usual start.
-            init_waves: With init_radius, the patches start as stripes, not noise, and ReLU's biases 0.3 lower.
+            init_waves: With init_radius, the patches start as Gabor filters, and ReLU's biases 0.3 lower.
             distance_decay: Extra weight decay on a first-layer unit's weights far from its patch.
             fused: Use the optimizer's fused kernel. The fast path always does.
             image_shape: Height and width; taken from the data module where there is one.
@@ -80,83 +85,95 @@ class FCNNClassifier(LightningModule):
             hidden_sizes: The width of each hidden layer in turn, in place of num_layers and hidden_size.
             activation: What follows each hidden layer.
             batch_norm: Put batch norm before each activation.
-            optimizer: Adam and AdamW take neither momentum nor nesterov, and want a rate near 0.001.
-            output_lr: The output layer's rate, as a multiple of lr.
-            patterns: In place of pixels, show the net this many patterns down times as many across; 0 shows pixels.
+            optimizer: Only SGD takes momentum and nesterov. The others want a learning rate near 0.001.
+            output_lr: The output layer's learning rate, as a multiple of lr.
+            patterns: Feed the net n x n principal components in place of the pixels; 0 feeds it the pixels.
             members: Train the nets of this many seeds together, and predict by their mean probability.
             mirror: Predict by the mean probability for an image and its mirror image.
             net: A net of your own, from floats (batch, 1, height, width) to logits, in place of the built-in one.
+            class_weights: How much each class counts in the loss; balanced makes rare classes count as much as common.
         """
         super().__init__()
         self.save_hyperparameters(ignore="net")
         given = locals()
-        self._keywords = {name: given[name] for name in FCNNClassifier.__init__.__kwdefaults__ or ()}
+        keywords = [name for name in FCNNClassifier.__init__.__kwdefaults__ or () if name != "net"]
+        # A subclass may have an argument of its own by the name of one of these. `hparams` then holds the subclass's.
+        self._shadowed = {name: given[name] for name in keywords if self.hparams.get(name) is not given[name]}
         check_settings(self._settings)
         if net is not None and (members > 1 or patterns):
             raise InputError("model.members and model.patterns need the built-in net. For your own, sweep over seeds.")
+
+        self._make_own_net = None if net is None else partial(make_own, net)
+        self._has_checked_pixels = False
         self.total_updates = math.inf
         self.batch_logging: dict[str, Any] | None = {}  # options of `log`, or None: `fit` has a recorder of its own
         self.member_sums = CatMetric(nan_strategy="disable")
-        self._pixels_seen = False
-        self._peaks: list[float] = []  # the rates of a subclass's own optimizer
+        self.register_buffer("loss_weights", None, persistent=False)
         self.build()
-        self._built = repr(self.net)
+        self._layers_as_built = list(self.net.modules())
 
     @property
     def _settings(self) -> Any:
-        """hparams, unless a subclass has an argument of its own by the name of one of our keywords."""
-        return AttributeDict(self.hparams | self._keywords)
+        return AttributeDict(self.hparams | self._shadowed) if self._shadowed else self.hparams
+
+    # The model
 
     def build(self) -> None:
-        h = self._settings
-        self.preprocess = make_preprocess(h)
-        if h.net is None:
-            self.net, self.locality = start_net(h, self.preprocess, self.member_seeds(torch.initial_seed()))
+        settings = self._settings
+        self.preprocess = make_preprocess(settings)
+        if self._make_own_net:
+            self.net, self.locality = self._make_own_net(settings.image_shape, settings.num_classes), None
         else:
-            self.net, self.locality = make_own(h.net, h.image_shape, h.num_classes), None
-        self.accuracy = MulticlassAccuracy(h.num_classes, average="micro", validate_args=False)
+            self.net, self.locality = start_net(settings, self.preprocess, self.member_seeds(torch.initial_seed()))
+        self.accuracy = MulticlassAccuracy(settings.num_classes, average="micro", validate_args=False)
         self.mean_loss = MeanMetric(nan_strategy="disable")
 
     def member_seeds(self, first: int) -> list[int] | None:
-        return [first + n for n in range(self._settings.members)] if self._settings.members > 1 else None
+        """The seed of each net of an ensemble, or None for a single net."""
+        members = self._settings.members
+        return list(range(first, first + members)) if members > 1 else None
 
     @property
     def first_layer(self) -> torch.nn.Linear:
         return self.net.layers[0]
 
-    def setup(self, stage: str) -> None:
-        data = getattr(self.trainer, "datamodule", None)
-        if stage != "fit" or data is None or not hasattr(data, "training_images"):
-            return
-        found = {"image_shape": data.images.image_shape, "num_classes": len(data.images.class_names)}
-        if found != {"image_shape": tuple(self.hparams.image_shape), "num_classes": self.hparams.num_classes}:
-            self.hparams.update(found)
-            net, is_ours = self.net, repr(self.net) == self._built
-            self.build()
-            self._built = repr(self.net)
-            self.net = self.net if is_ours else net  # a subclass's own
-        data.member_seeds = self.member_seeds
-        if self.preprocess.needs_fit:
-            # It depends on the images alone, not on the seed, so runs in one process share it.
-            device, p = self.trainer.strategy.root_device, self.preprocess
-            key = self._settings.patterns, p.pixel_power, p.whitening, data.rows.train.tobytes(), device.type
-            if key not in data.images.fitted:
-                p.fit(data.training_images(FIT_ROWS).to("cpu" if self._settings.patterns else device))
-                data.images.fitted.clear()
-                data.images.fitted[key] = deepcopy(p.state_dict())
-            p.load_state_dict(data.images.fitted[key])
-            if self._settings.patterns and repr(self.net) == self._built:
-                self.net = start_net(self._settings, p, self.member_seeds(torch.initial_seed()))[0]
-
     def forward(self, images: Tensor) -> Tensor:
-        if not (self._pixels_seen and images.is_cuda):  # a look at every batch would make a GPU wait
+        """From raw 0-255 pixels (batch, height, width) to logits (batch, classes)."""
+        self._check_pixels(images)
+        return combined(self._logits(images))
+
+    def _logits(self, images: Tensor) -> Tensor:
+        mirrors = self._settings.mirror and not self.training
+        return logits_of(self.net, self.preprocess, images, self.hparams.image_shape if mirrors else None)
+
+    def _check_pixels(self, images: Tensor) -> None:
+        """Reading every batch's values would make a GPU wait, and keep an update from being replayed."""
+        if not self._has_checked_pixels or (images.is_cpu and not self.training):
             warn_if_scaled(images)
-            self._pixels_seen = True
-        shown = views(self.preprocess, images, self._settings, mirror=not self.training)
-        return combined(judge(self.net, shown))
+            self._has_checked_pixels = True
+
+    # One update. The Trainer calls `training_step`, then backward on its loss, then the optimizer's step.
+
+    def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
+        """`batch` is raw pixels (batch, height, width) and labels (batch,). A stack's has the member axis first."""
+        images, labels, *share = batch
+        with allowing_one_sample(self.net, labels.shape[-1]):
+            if isinstance(batch, Preprocessed):  # the whole set was preprocessed once, before training
+                logits = self.net(batch.inputs)
+            elif isinstance(self.net, Stack):
+                self._check_pixels(images)
+                inputs = preprocessed(self.preprocess, images.flatten(0, labels.ndim - 1))
+                logits = self.net(inputs.view(*labels.shape, -1))
+            else:
+                logits = self(images)
+        loss = self.objective(logits, labels)
+        if share:  # DDP averages over devices, so one that got fewer samples of the batch must count for less
+            loss = loss * share[0]
+        return {"loss": loss, "logits": logits.detach(), "labels": labels}
 
     def objective(self, logits: Tensor, labels: Tensor) -> Tensor:
-        loss = cross_entropy(logits, labels, self._smoothing)
+        """The loss. Override this for a loss of your own."""
+        loss = cross_entropy(logits, labels, self._smoothing, self.loss_weights)
         if self.hparams.distance_decay and self.locality:
             loss = loss + self.locality.penalty(self.first_layer.weight)
         return loss
@@ -165,81 +182,77 @@ class FCNNClassifier(LightningModule):
     def _smoothing(self) -> Any:
         return self.hparams.label_smoothing
 
-    def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
-        images, labels, *share = batch
-        with normalising_one_row(self.net, labels.shape[-1]):
-            if not isinstance(self.net, Stack):
-                logits = self(images)
-            else:  # each member has a batch of its own, or all share one
-                warn_if_scaled(images)
-                (inputs,) = views(self.preprocess, images.flatten(0, labels.ndim - 1), self._settings, mirror=False)
-                logits = self.net(inputs.view(*labels.shape, -1))
-        loss = self.objective(logits, labels)
-        # DDP averages over ranks, so a rank that got fewer rows of the batch must count for less.
-        return {"loss": loss * share[0] if share else loss, "logits": logits.detach(), "labels": labels}
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        groups = [{"params": group} for group in self.parameter_groups()]
-        optimizer: Any = OPTIMIZERS[self._settings.optimizer](groups, **self.sgd_options())
-        optimizer.made_with = self.sgd_options()
-        return optimizer
+    def configure_optimizers(self) -> Any:
+        multiples = 1.0, self._settings.output_lr
+        groups = [
+            {"params": weights, "lr": self.hparams.lr * multiple, lr_schedule.MULTIPLE: multiple}
+            for weights, multiple in zip(self.parameter_groups(), multiples)
+        ]
+        return OPTIMIZERS[self._settings.optimizer].make(groups, **self.sgd_options())
 
     def parameter_groups(self) -> list[list[Any]]:
+        """All weights. If the output layer has a learning rate of its own, it is a second group."""
+        weights = list(self.parameters())
+        if self._trainer and any(isinstance(callback, BaseFinetuning) for callback in self._trainer.callbacks):  # type: ignore[attr-defined]
+            weights = [weight for weight in weights if weight.requires_grad]  # it adds the others as it thaws them
         if self._settings.output_lr == 1 or not hasattr(self.net, "layers"):
-            return [list(self.parameters())]
-        output = list(self.net.layers[-1].parameters())
-        return [[p for p in self.parameters() if all(p is not q for q in output)], output]
+            return [weights]
+        output = set(self.net.layers[-1].parameters())
+        return [[w for w in weights if w not in output], [w for w in weights if w in output]]
 
     def sgd_options(self) -> dict[str, Any]:
+        """The optimizer's keyword arguments, whichever optimizer it is."""
         return optimizer_options(self._settings)
 
+    # The learning rate
+
     def learning_rate(self, update: int) -> float:
-        return scheduled(self.hparams, self.hparams.lr, update, self.total_updates)
+        settings = self.hparams
+        return lr_schedule.scheduled(settings.lr, settings.schedule, settings.warmup, update, self.total_updates)
 
     def group_rates(self, update: int) -> list[Any]:
-        """One for each group of the optimizer. A subclass's own rates follow the schedule, if there is one."""
-        rate, h = self.learning_rate(update), self._settings
-        if not self._peaks:
-            return [rate, rate * h.output_lr][: len(self.trainer.optimizers[0].param_groups)]
-        is_scheduled = h.warmup or h.schedule != "constant" or rate != h.lr
-        return [peak * rate / h.lr for peak in self._peaks] if is_scheduled and h.lr else []
+        """The learning rate of each of the optimizer's parameter groups."""
+        rate = self.learning_rate(update)
+        return [rate * group.get(lr_schedule.MULTIPLE, 1.0) for group in self.trainer.optimizers[0].param_groups]
 
     def set_rates(self, update: int) -> None:
-        if not self.trainer.lr_scheduler_configs:  # such as the Tuner's, which then has the say
-            for group, rate in zip(self.trainer.optimizers[0].param_groups, self.group_rates(update)):
-                group["lr"] = rate
-
-    def on_fit_start(self) -> None:
-        optimizer = self.trainer.optimizers[0]  # as it was made: a checkpoint is not restored yet
-        made_with = getattr(optimizer, "made_with", None)
-        is_ours = made_with and all(group.items() >= made_with.items() for group in optimizer.param_groups)
-        is_ours = is_ours and len(optimizer.param_groups) == len(self.parameter_groups())
-        self._peaks = [] if is_ours else [group["lr"] for group in optimizer.param_groups]
-
-    def on_train_start(self) -> None:
-        if self.preprocess.needs_fit:
-            raise InputError(
-                "whitening is not fitted: pass the data module to fit(), or call model.preprocess.fit(images)"
-            )
-        self.total_updates = self.trainer.estimated_stepping_batches
-        if self.total_updates == math.inf and (self.hparams.warmup or self.hparams.schedule != "constant"):
-            raise InputError("a schedule needs to know the end: set trainer.max_epochs or trainer.max_steps")
-        for group in [] if self._peaks else self.trainer.optimizers[0].param_groups:
-            group.update(self.sgd_options())  # a resumed optimizer has the old ones
-        self.set_rates(self.global_step)
+        trainer = self.trainer
+        if not trainer.lr_scheduler_configs:  # a subclass's own scheduler has the say
+            groups = trainer.optimizers[0].param_groups
+            lr_schedule.set_learning_rates(groups, self.group_rates(update), self.learning_rate(update))
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self.set_rates(self.global_step)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.set_rates(self.global_step)  # a LearningRateMonitor looks before on_train_batch_start
-        if self.batch_logging is not None and "logits" in (outputs or {}):
-            # Plain cross-entropy, as in validation. Not prog_bar=True, which would read it back every time.
+        if self.batch_logging is None or not outputs:
+            return
+        # Not prog_bar=True, which would read the values back every time.
+        if "logits" in outputs:
             labels = outputs["labels"] if "labels" in outputs else batch[1]
-            loss, accuracy = image_scores(outputs["logits"], labels).flatten(1).mean(1)
-            self.log_dict({"train/loss": loss, "train/acc": accuracy}, **self.batch_logging)
-        elif self.batch_logging is not None and outputs:
-            self.log("train/loss", outputs["loss"], **self.batch_logging)
+            if not labels.is_floating_point():  # as mixup's are
+                loss, accuracy = image_scores(outputs["logits"], labels).mean((1, 2))
+                self.log_dict({"train/loss": loss, "train/acc": accuracy}, **self.batch_logging)
+                return
+        self.log("train/loss", outputs["loss"], **self.batch_logging)
+
+    # What FastTrainer asks, in order to skip work. See `speed/hooks.py` and `speed/precomputed.py`.
+
+    def needs_batch(self, trainer: Any, batch_idx: int) -> bool:
+        return False
+
+    def on_skipped_batch(self, trainer: Any, outputs: Any, batch_idx: int) -> None:
+        self.set_rates(trainer.global_step)
+
+    def preprocessed_dtype(self) -> torch.dtype | None:
+        """The dtype in which `training_step` can take preprocessed inputs. None if some code needs the pixels."""
+        if not runs_only(self, FCNNClassifier, ("training_step", "forward")):
+            return None
+        is_cast_anyway = self.trainer.precision == "bf16-mixed" and type(self.net) in (FCNN, Stack)
+        return torch.bfloat16 if is_cast_anyway else self.dtype  # type: ignore[return-value]
+
+    # Validation and test
 
     def on_validation_epoch_start(self) -> None:
         for metric in (self.accuracy, self.mean_loss, self.member_sums):
@@ -247,16 +260,17 @@ class FCNNClassifier(LightningModule):
 
     on_test_epoch_start = on_validation_epoch_start
 
+    def member_logits(self, images: Tensor) -> Tensor:
+        """(members, batch, classes). A single net is one member."""
+        return self._logits(images) if isinstance(self.net, Stack) else self(images)[None]
+
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         images, labels = batch
-        if isinstance(self.net, Stack):
-            each = judge(self.net, views(self.preprocess, images, self._settings))
-            self.member_sums.update(image_scores(each, labels).sum(2)[None])  # (1, loss and hits, members)
-            logits = combined(each)
-        else:
-            logits = self(images)
+        each_member = self.member_logits(images)
+        self.member_sums.update(image_scores(each_member, labels).sum(2)[None])  # (1, loss and hits, members)
+        logits = combined(each_member)
         self.accuracy.update(logits, labels)
-        self.mean_loss.update(F.cross_entropy(logits, labels, reduction="none"))
+        self.mean_loss.update(image_scores(logits, labels)[0])
 
     test_step = validation_step
 
@@ -275,7 +289,71 @@ class FCNNClassifier(LightningModule):
         with self.mean_loss.sync_context():
             self.log(f"{stage}/count", self.mean_loss.metric_state["weight"], logger=False)  # type: ignore[arg-type]
 
+    # Before training, and checkpoints
+
+    def setup(self, stage: str) -> None:
+        """Fit to the data what depends on it: the net's shape, the whitening, and balanced class weights."""
+        if stage != "fit":
+            return
+        data = getattr(self.trainer, "datamodule", None)
+        if data is not None and hasattr(data, "training_images"):
+            self._take_shape_of(data.images)
+            self._fit_preprocess(data)
+            if self._settings.class_weights == "balanced":
+                labels = data.images.train.labels[data.rows.train]
+                self.loss_weights = balanced_weights(labels, self.hparams.num_classes)
+        if isinstance(self._settings.class_weights, list | tuple):
+            check_class_count(self._settings)
+            self.loss_weights = torch.tensor(self._settings.class_weights, dtype=torch.float32)
+
+    def _has_net_as_built(self) -> bool:
+        """False if a subclass has put in a net or a layer of its own, which must then be kept."""
+        return list(self.net.modules()) == self._layers_as_built
+
+    def _take_shape_of(self, images: Any) -> None:
+        shape, classes = images.image_shape, len(images.class_names)
+        if (shape, classes) != (tuple(self.hparams.image_shape), self.hparams.num_classes):
+            self.hparams.update(image_shape=shape, num_classes=classes)
+            own_net = None if self._has_net_as_built() else self.net
+            self.build()
+            self._layers_as_built = list(self.net.modules())
+            if own_net is not None:
+                self.net = own_net
+
+    def _fit_preprocess(self, data: Any) -> None:
+        if not self.preprocess.needs_fit:
+            return
+        settings = self._settings
+        device = torch.device("cpu") if settings.patterns else self.trainer.strategy.root_device
+        data.fit_preprocess(self.preprocess, (settings.patterns, settings.pixel_power, settings.whitening), device)
+        if settings.patterns and settings.init_radius and self._has_net_as_built():
+            started, _ = start_net(settings, self.preprocess, self.member_seeds(torch.initial_seed()))
+            self.first_layer.load_state_dict(started.layers[0].state_dict())
+
+    def on_fit_start(self) -> None:
+        """The optimizer is as it was made: a checkpoint is not restored yet."""
+        self._multiples = lr_schedule.note_multiples(self.trainer.optimizers[0].param_groups, self.hparams.lr)
+
+    def on_train_start(self) -> None:
+        if self.preprocess.needs_fit:
+            raise InputError(
+                "whitening is not fitted: pass the data module to fit(), or call model.preprocess.fit(images)"
+            )
+        if self._settings.class_weights is not None and self.loss_weights is None:
+            raise InputError("balanced class weights need the data module: pass it to fit(), or give them as a list")
+        self.total_updates = self.trainer.estimated_stepping_batches
+        if self.total_updates == math.inf and (self.hparams.warmup or self.hparams.schedule != "constant"):
+            raise InputError("a schedule needs to know the end: set trainer.max_epochs or trainer.max_steps")
+        lr_schedule.restore_multiples(self.trainer.optimizers[0].param_groups, getattr(self, "_multiples", ()))
+        self.set_rates(self.global_step)
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if hasattr(data := self.trainer.datamodule, "training_images"):  # type: ignore[attr-defined]
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if hasattr(data, "training_images"):
             # Lightning leaves this out of a weights-only file, and names it after a subclass.
             checkpoint["FashionMNISTDataModule"] = checkpoint.get(type(data).__qualname__) or data.state_dict()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        stored = self._settings | LATER_SETTINGS | checkpoint.get("hyper_parameters", {}) | self._shadowed
+        for state in checkpoint.get("optimizer_states", [])[:1]:
+            apply_changed_options(state["param_groups"], optimizer_options(stored), self.sgd_options())

@@ -7,14 +7,14 @@ from torch import nn
 
 FAR = 10  # pixels; the penalty grows no further beyond this distance
 SLOWEST, FASTEST = 0.25, 3.0  # radians a pixel: stripes that repeat every 25 to every 2 pixels
-THRESHOLD = 0.3  # with ReLU and its like, a wave's unit stays silent on a weaker match than this
+THRESHOLD = 0.3  # with ReLU and its like, a Gabor filter's unit stays silent on a weaker match than this
 
 
 @torch.no_grad()
-def make_local(layer: Any, shape: tuple[int, int], radius: float, waves: bool, rectifies: bool) -> torch.Tensor:
+def make_local(layer: Any, shape: tuple[int, int], radius: float, gabor: bool, rectifies: bool) -> torch.Tensor:
     """Give each unit a random spot of the image, and return each weight's squared distance from it.
 
-    With a `radius`, a unit's weights start concentrated around its spot. With `waves` they also start as stripes of a
+    With a `radius`, a unit's weights start concentrated around its spot. With `gabor` they also start as stripes of a
     random direction and spacing (a Gabor filter): a detector of edges or texture, which SGD is slow to find from noise.
     """
     weight, (height, width) = layer.weight, shape
@@ -22,8 +22,8 @@ def make_local(layer: Any, shape: tuple[int, int], radius: float, waves: bool, r
     rows, columns = torch.arange(height)[:, None] - y * (height - 1), torch.arange(width) - x * (width - 1)
     squared_distance = (rows**2 + columns**2).flatten(1)
     if radius:
-        if waves:
-            weight.copy_(random_waves(rows, columns).flatten(1))
+        if gabor:
+            weight.copy_(random_stripes(rows, columns).flatten(1))
             layer.bias.sub_(THRESHOLD * rectifies)
         # The floor keeps far weights from being denormal numbers, which some CPUs multiply very slowly.
         weight *= (squared_distance / (-2 * radius**2)).clamp_(min=-20).exp_()
@@ -31,10 +31,10 @@ def make_local(layer: Any, shape: tuple[int, int], radius: float, waves: bool, r
     return squared_distance
 
 
-def random_waves(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-    angle, phase, pace = torch.rand(3, len(rows), 1, 1)
+def random_stripes(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    angle, phase, frequency = torch.rand(3, len(rows), 1, 1)
     across = rows * torch.cos(angle * torch.pi) + columns * torch.sin(angle * torch.pi)
-    return across.mul_(SLOWEST + pace * (FASTEST - SLOWEST)).add_(phase * 2 * torch.pi).cos_()
+    return across.mul_(SLOWEST + frequency * (FASTEST - SLOWEST)).add_(phase * 2 * torch.pi).cos_()
 
 
 class Locality(nn.Module):

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "relu": torch.relu_,
+    "relu": torch.relu,
     "leaky_relu": F.leaky_relu,
     "gelu": F.gelu,
     "silu": F.silu,
@@ -40,11 +40,15 @@ class FCNN(nn.Module):
         self.activation, self.dropout = activation, dropout
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """From inputs (batch, ...) to logits (batch, classes)."""
         return self.through_layers(x.flatten(1))
 
     def through_layers(self, x: torch.Tensor) -> torch.Tensor:
-        *hidden, head = self.layers
-        for n, layer in enumerate(hidden):
-            x = self.norms[n](layer(x)) if self.norms else layer(x)
-            x = F.dropout(ACTIVATIONS[self.activation](x), self.dropout, self.training)
-        return head(x)
+        *hidden_layers, output_layer = self.layers
+        for number, layer in enumerate(hidden_layers):
+            x = layer(x)
+            if self.norms:
+                x = self.norms[number](x)
+            x = ACTIVATIONS[self.activation](x)
+            x = F.dropout(x, self.dropout, self.training)
+        return output_layer(x)

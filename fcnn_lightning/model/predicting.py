@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..speed.randomness import keeping_random_state
 from .assembly import make_preprocess, start_net
 from .preprocess import Preprocess
 from .stack import vote
@@ -18,30 +19,42 @@ LATER_SETTINGS: dict[str, Any] = {
     "batch_norm": False,
     "members": 1,
     "mirror": False,
+    "optimizer": "sgd",
     "patterns": 0,
 }
 
 
-def views(preprocess: Preprocess, images: Tensor, h: Mapping[str, Any], mirror: bool = True) -> list[Tensor]:
-    """What the net is shown of each image when it predicts: the image and, with model.mirror, its mirror image."""
-    mirrored = [images.reshape(-1, *h["image_shape"]).flip(2)] if mirror and h["mirror"] else []
-    with torch.autocast(images.device.type, enabled=False):  # whitening would magnify bf16's rounding
-        return [preprocess(view) for view in (images, *mirrored)]
+def preprocessed(preprocess: Preprocess, images: Tensor) -> Tensor:
+    """Always in fp32: whitening would magnify bf16's rounding."""
+    with torch.autocast(images.device.type, enabled=False):
+        return preprocess(images)
 
 
-def judge(net: nn.Module, shown: list[Tensor]) -> Tensor:
-    """Logits, for each member if the net is a stack."""
-    return net(shown[0]) if len(shown) == 1 else vote(torch.stack([net(view) for view in shown]))
+def logits_of(net: nn.Module, preprocess: Preprocess, images: Tensor, mirror_shape: Any = None) -> Tensor:
+    """(batch, classes), or (members, batch, classes) for a stack.
+
+    With `mirror_shape`, the images' (height, width), the probabilities are averaged with those of the mirror images.
+    """
+    logits = net(preprocessed(preprocess, images))
+    if mirror_shape is None:
+        return logits
+    mirrored = images.reshape(-1, *mirror_shape).flip(2)
+    return vote(torch.stack([logits, net(preprocessed(preprocess, mirrored))]))
 
 
 def combined(logits: Tensor) -> Tensor:
+    """An ensemble answers with the mean of its members' probabilities."""
     return vote(logits) if logits.ndim == 3 else logits
 
 
 def image_scores(logits: Tensor, labels: Tensor) -> Tensor:
-    """(2, ..., images): each image's plain cross-entropy, and whether it is classified correctly."""
+    """Each image's plain cross-entropy, and whether it is classified correctly. All our curves come from here.
+
+    `logits` is (members, images, classes), or (images, classes) for one net. Returns (2, members, images).
+    """
+    logits = logits.reshape(-1, *logits.shape[-2:])
     labels = labels.expand(logits.shape[:-1])
-    losses = F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten(), reduction="none")
+    losses = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="none")
     return torch.stack([losses.view(labels.shape), logits.argmax(-1) == labels])
 
 
@@ -51,23 +64,25 @@ class Model(nn.Sequential):
     preprocess: Preprocess
     net: nn.Module
 
-    def __init__(self, h: Mapping[str, Any], own: nn.Module | None = None) -> None:
+    def __init__(self, settings: Mapping[str, Any], own: nn.Module | None = None) -> None:
         super().__init__()
-        self.h = h = LATER_SETTINGS | dict(h) | {"init_radius": 0, "distance_decay": 0}
-        self.preprocess = make_preprocess(h)
-        with torch.random.fork_rng([]):
-            self.net = (
-                start_net(h, self.preprocess, range(h["members"]) if h["members"] > 1 else None)[0]
-                if own is None
-                else own
-            )
+        # The weights are about to be loaded, so there is no need to start them with care.
+        settings = LATER_SETTINGS | dict(settings) | {"init_radius": 0, "distance_decay": 0}
+        self.h = settings
+        self.preprocess = make_preprocess(settings)
+        if own is None:
+            seeds = range(settings["members"]) if settings["members"] > 1 else None
+            with keeping_random_state():
+                own, _ = start_net(settings, self.preprocess, seeds)
+        self.net = own
 
     def __getitem__(self, index: Any) -> Any:
         return nn.Sequential(self.preprocess, self.net)[index]
 
     def forward(self, input: Tensor) -> Tensor:
         warn_if_scaled(input)
-        return combined(judge(self.net, views(self.preprocess, input, self.h)))
+        mirror_shape = self.h["image_shape"] if self.h["mirror"] else None
+        return combined(logits_of(self.net, self.preprocess, input, mirror_shape))
 
 
 def warn_if_scaled(images: Tensor) -> None:

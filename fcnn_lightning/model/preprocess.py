@@ -5,8 +5,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 
-FIT_ROWS = 10_000
-PATTERN_ROWS = 3000
+PCA_SAMPLES = 3000
 MAX_WHITENED_PIXELS = 10_000  # the matrix has the square of this many entries
 
 
@@ -14,7 +13,8 @@ class Preprocess(nn.Module):
     """Scale 0-255 pixels to [-1, 1] through a power, then whiten them if `whitening` is above 0.
 
     Neighbouring pixels are so alike that a few directions dominate the input and cap the learning rate. Soft ZCA
-    whitening scales each direction by (variance + whitening) ** -0.5, which evens them out without blowing up noise.
+    whitening scales each direction by (variance + epsilon) ** -0.5, which evens them out without blowing up noise.
+    `whitening` is that epsilon.
     """
 
     offset: Tensor
@@ -58,6 +58,7 @@ class Preprocess(nn.Module):
         self.offset.copy_(-mean @ zca)
 
     def curve(self, images: Tensor) -> Tensor:
+        """Flatten to (batch, pixels), and raise each pixel to the power."""
         x = images.flatten(1)
         if x.dtype == torch.uint8 and x.is_cpu and self.pixel_power != 1:  # a table is ten times as quick there
             return (torch.arange(256.0) ** self.pixel_power).expand(len(x), -1).gather(1, x.long())
@@ -68,19 +69,19 @@ class Preprocess(nn.Module):
         return torch.addmm(self.offset, x, self.matrix) if self.whitening else x * self.scale - 1
 
 
-class Patterns(Preprocess):
-    """Gives the net, in place of pixels, how much an image has of each product of a pattern down and one across it.
+class Pca(Preprocess):
+    """Feed the net n x n principal components in place of the pixels. With n = 16, 784 inputs become 256.
 
-    The patterns are the principal axes of the columns and of the rows, and their products are nearly those of whole
-    images. So whitening is one gain for each, and the weakest can be left out: 16 x 16 numbers serve for 28 x 28.
+    This is a separable PCA: one over the images' columns, and one over their rows. Products of the two are nearly the
+    components of whole images, and far cheaper to find and to apply. Whitening is then one gain for each component.
     """
 
-    down: Tensor  # (height, patterns)
-    across: Tensor  # (width, patterns)
+    down: Tensor  # (height, n)
+    across: Tensor  # (width, n)
     gains: Tensor
 
-    def __init__(self, shape: tuple[int, int], pixel_power: float, whitening: float, patterns: int) -> None:
-        self.shape, self.kept = shape, [min(side, patterns) for side in shape]
+    def __init__(self, shape: tuple[int, int], pixel_power: float, whitening: float, n: int) -> None:
+        self.shape, self.kept = shape, [min(side, n) for side in shape]
         super().__init__(self.kept[0] * self.kept[1], pixel_power, whitening)
 
     def add_matrices(self, pixels: int) -> None:
@@ -89,13 +90,15 @@ class Patterns(Preprocess):
         self.register_buffer("gains", torch.ones(pixels))
 
     def fit(self, images: Tensor) -> None:
-        super().fit(images[:PATTERN_ROWS].to(self.down.device))
+        super().fit(images[:PCA_SAMPLES].to(self.down.device))
 
     def fit_centred(self, x: Tensor, mean: Tensor) -> None:
         x = x.view(-1, *self.shape)
-        for patterns, lines in ((self.down, x.mT.flatten(0, 1)), (self.across, x.flatten(0, 1))):
-            axes = torch.linalg.eigh(lines.T @ lines)[1].flip(1)[:, : patterns.shape[1]]
-            patterns.copy_(axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign())  # a solver's signs vary
+        for components, lines in ((self.down, x.mT.flatten(0, 1)), (self.across, x.flatten(0, 1))):
+            _, weakest_first = torch.linalg.eigh(lines.T @ lines)
+            axes = weakest_first.flip(1)[:, : components.shape[1]]
+            largest = axes.gather(0, axes.abs().argmax(0, keepdim=True))
+            components.copy_(axes * largest.sign())  # solvers differ in their signs
         variances = self.project(x).square_().mean(0)
         gains = (variances + self.whitening).rsqrt()
         gains /= ((variances * gains**2).sum() / x[0].numel()).sqrt().clamp(min=1e-6)  # the length of whitened pixels

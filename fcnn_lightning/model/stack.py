@@ -67,10 +67,11 @@ def vote(logits: Tensor) -> Tensor:
 
 
 @contextmanager
-def normalising_one_row(net: nn.Module, rows: int) -> Iterator[None]:
-    """A batch of one row has no variance, so batch norm uses its running figures for it."""
+def allowing_one_sample(net: nn.Module, batch_size: int) -> Iterator[None]:
+    """A batch of one sample has no variance, so batch norm uses its running statistics for it."""
+    layers = net.modules() if batch_size == 1 else ()
     kinds = nn.BatchNorm1d, nn.BatchNorm2d, StackedBatchNorm
-    norms = [layer for layer in net.modules() if isinstance(layer, kinds) and layer.training] if rows == 1 else []
+    norms = [layer for layer in layers if isinstance(layer, kinds) and layer.training]
     for norm in norms:
         norm.eval()
     yield

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from ..data.sources import NAMED_SOURCES
 from ..errors import InputError
 from ..runs.scored_data import own_data
@@ -34,8 +32,7 @@ def imbalance_lines(run: StoredRun, config: Mapping[str, Any], result: Mapping[s
     if result["dataset"] in NAMED_SOURCES:  # these are balanced, so there is no need to read them
         return []
     try:
-        with torch.random.fork_rng([]):  # building the net draws from the caller's generator
-            trained = run.trained
+        trained = run.trained
         name, test, _ = own_data(trained, run.path, config, download=False)
     except InputError as error:
         return [f"baseline   not known, so look at the classes' sizes before you trust the accuracy: {error}"]

@@ -16,7 +16,7 @@ from tensorboard.util.tensor_util import make_tensor_proto
 
 from ..console import csv_text, spreadsheet_text
 from ..storage import write_atomically, writing
-from .folder import EVENTS, METRICS, Point
+from .folder import EVENTS, METRICS, OTHER_EVENTS, Point, record_ends
 
 NOT_CURVES = ("step", "epoch", "time", "train/images", "val/part")
 COLUMNS = (
@@ -39,15 +39,24 @@ class CurveFiles:
     wherever that is installed, as on Colab.
     """
 
-    def __init__(self, folder: Path, points: Sequence[Point], settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, folder: Path, points: Sequence[Point], settings: Mapping[str, Any], other_bytes: int | None = None
+    ) -> None:
+        """Of the other events, the first `other_bytes` are kept: those from before the checkpoint. None keeps all."""
+        self.others = folder / OTHER_EVENTS
+        others = whole_records(self.others.read_bytes()[:other_bytes]) if self.others.exists() else b""
+        if self.others.exists():
+            write_atomically(self.others, others)
+        self.other_bytes = len(others)
         self.table, self.events = folder / METRICS, folder / f"{EVENTS}.{time.time_ns()}"
         self.columns, self.written = dict.fromkeys(COLUMNS), len(points)
         outdated = list(folder.glob(f"{EVENTS}.*"))
         opening = [Event(wall_time=time.time(), file_version="brain.Event:2"), hparams_event(settings), layout_event()]
         self.write_table(points)
-        write_atomically(self.events, as_records([*opening, *map(scalar_event, points)]))
+        write_atomically(self.events, as_records(opening) + others + as_records(map(scalar_event, points)))
         for path in outdated:
-            path.unlink()
+            with writing(path):
+                path.unlink()
 
     def write_table(self, points: Sequence[Point]) -> None:
         self.columns |= dict.fromkeys(tag for point in points for tag in point)
@@ -65,11 +74,24 @@ class CurveFiles:
             append(self.table, self.as_rows(new).encode())
         append(self.events, as_records(map(scalar_event, new)))
 
+    def add_other_events(self, events: Iterable[Event]) -> int:
+        """Those that are no points of the curves. Returns the size of all such events so far."""
+        records = as_records(events)
+        append(self.others, records)
+        append(self.events, records)
+        self.other_bytes += len(records)
+        return self.other_bytes
+
 
 def append(path: Path, content: bytes) -> None:
     if content:
         with writing(path), path.open("ab") as file:
             file.write(content)
+
+
+def whole_records(content: bytes) -> bytes:
+    """Without a last one that was cut off."""
+    return content[: max(end for end in record_ends(content) if end <= len(content))]
 
 
 def as_records(events: Iterable[Event]) -> bytes:

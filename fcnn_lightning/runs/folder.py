@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import struct
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ CONFIG = "config.yaml"
 CHECKPOINT = "last.ckpt"
 METRICS = "metrics.csv"
 EVENTS = "events.out.tfevents"
+OTHER_EVENTS = "logged.records"  # a copy of the events that no checkpoint holds, such as histograms
 RESULT = "result.json"
 TEST_SET = "test.npz"  # of a run whose data came from memory
 DIVERGED = "diverged.txt"
@@ -85,3 +87,12 @@ def checksum(weights: Mapping[str, torch.Tensor]) -> int:
     for tensor in weights.values():
         total = zlib.crc32(tensor.detach().cpu().flatten().view(torch.uint8).numpy().data, total)
     return total
+
+
+def record_ends(content: bytes) -> list[int]:
+    """0, and where each record of an events file ends. A record is its length, a checksum, the event and a checksum."""
+    ends = [0]
+    while ends[-1] + 8 <= len(content):
+        (length,) = struct.unpack_from("<Q", content, ends[-1])
+        ends.append(ends[-1] + 16 + length)
+    return ends

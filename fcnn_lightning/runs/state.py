@@ -5,7 +5,6 @@ Drive uploads files late and one by one, so after a disconnect any of them can b
 
 import csv
 import io
-import struct
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +29,7 @@ from .folder import (
     Point,
     read_checkpoint,
     read_record,
+    record_ends,
 )
 
 RESULT_KEYS = ("dataset", "device", "precision", "execution", "epochs", "updates", "train_seconds", "test_accuracy")
@@ -200,7 +200,6 @@ def has_whole_events(folder: Path, finished: bool) -> bool:
     files = list(folder.glob(f"{EVENTS}.*"))
     if len(files) != 1 or not finished:
         return len(files) == 1 and has_content(files[0])
-    content, start, end = files[0].read_bytes(), 0, 0
-    while end + 8 <= len(content):  # a record is its length, a checksum, the event and another checksum
-        start, end = end, end + 16 + struct.unpack_from("<Q", content, end)[0]
+    content = files[0].read_bytes()
+    *_, start, end = 0, *record_ends(content)
     return end == len(content) and b"test/acc" in content[start:]

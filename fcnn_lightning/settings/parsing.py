@@ -56,12 +56,26 @@ class FitCLI(LightningCLI):
         add("--ckpt_path", type=str | None, help="Go on from this checkpoint, in a run folder of its own.")
         add("--checkpoint_seconds", type=float, default=30.0, help="The least time between checkpoints.")
         add("--val_points", type=int, default=10, help="Points of the validation curves; 0 gives one an epoch.")
+        add(
+            "--final_weights",
+            type=Literal["last", "best"],
+            default="last",
+            help="The run's model: the last epoch's weights, or those of the best validation accuracy.",
+        )
+        add(
+            "--histograms",
+            type=bool,
+            nargs="?",
+            const=True,
+            default=False,
+            help="Write weights, gradients and dead units to TensorBoard.",
+        )
         add("--strict", type=bool, nargs="?", const=True, default=False, help="Refuse lesser hardware than asked for.")
         add(
             "--execution",
             type=Literal["auto", "eager", "stock"],
             default="auto",
-            help="auto takes the fast path where it can; eager turns CUDA graphs off; stock is plain Lightning.",
+            help="auto replays updates under FastTrainer; eager turns the replay off; stock is plain Lightning.",
         )
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:

@@ -28,7 +28,12 @@ class IndexedLoader:
 
     @staticmethod
     def batch_of(source: Source, indices: Tensor) -> Any:
-        return Indexed(source, indices) if _wants_indices.get() else source.cut(indices)
+        return Indexed(source, indices) if wants_indices() else source.cut(indices)
+
+
+def wants_indices() -> bool:
+    """Whether the batch that is being fetched is for FastTrainer's eyes only."""
+    return _wants_indices.get()
 
 
 def next_uncut(batches: Iterator[Any]) -> Any:

@@ -151,6 +151,20 @@ class Fetched:
         return self.batch, None, None
 
 
+class Fetching:
+    """Lets Lightning's step fetch a batch in our way."""
+
+    def __init__(self, fetch: Any, fetcher: Any) -> None:
+        self.fetch, self.fetcher = fetch, fetcher
+
+    def __next__(self) -> Any:
+        return self.fetch(self.fetcher)
+
+    @property
+    def done(self) -> bool:
+        return self.fetcher.done
+
+
 class FastEpochLoop(_TrainingEpochLoop):
     trainer: Any
     automatic_optimization: FastOptimization
@@ -179,9 +193,11 @@ class FastEpochLoop(_TrainingEpochLoop):
     def advance(self, data_fetcher: Any) -> None:
         """Skip batches until one is due, and give that one to Lightning."""
         optimization = self.automatic_optimization
-        if optimization.needs.why_every_batch or self.restarting:
+        if optimization.needs.why_every_batch:
             self.ask_for_a_last_audit()
             return super().advance(data_fetcher)
+        if self.restarting:  # Lightning may have to finish a validation before it fetches a batch
+            return super().advance(Fetching(self.fetch, data_fetcher))  # type: ignore[arg-type]
         while True:
             batch, _, _ = self.fetch(data_fetcher)
             self.ask_for_a_last_audit()
@@ -263,3 +279,28 @@ class FastEpochLoop(_TrainingEpochLoop):
         if self.automatic_optimization.engine:
             self.automatic_optimization.engine.release()  # Lightning is about to move the weights to the CPU
         super().teardown()
+
+
+# Resuming in the middle of an epoch, under any Trainer. Lightning would start the loader from its first batch.
+
+
+def position_of(trainer: Any, batches_per_epoch: int) -> tuple[int, int]:
+    """The epoch, and how many of its batches are done."""
+    loop = trainer.fit_loop
+    if loop.batch_idx + 1 == batches_per_epoch:  # resumed from an epoch's end, and Lightning has yet to begin the next
+        return (loop.total_batch_idx + 1) // batches_per_epoch, 0
+    return trainer.current_epoch, loop.batch_idx + 1
+
+
+def set_position(checkpoint: dict[str, Any], epoch: int, done: int, batches_per_epoch: int) -> None:
+    """Make a checkpoint that is being loaded say that `done` batches of this epoch are over, and nothing is begun."""
+
+    def counters(begun: int, ended: int) -> dict[str, int]:
+        return {"ready": begun, "started": begun, "processed": ended, "completed": ended}
+
+    loop, total = checkpoint["loops"]["fit_loop"], epoch * batches_per_epoch + done
+    epochs = counters(epoch + 1 if done else epoch, epoch)
+    loop["epoch_progress"] = {"total": epochs, "current": epochs}
+    batches = {"total": counters(total, total), "current": counters(done, done), "is_last_batch": False}
+    loop["epoch_loop.batch_progress"] = batches
+    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = checkpoint["global_step"]

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+_one_thread_at_a_time = threading.RLock()
 
 
 def host_random_state() -> tuple[Any, bytes]:
@@ -45,9 +48,19 @@ def as_tensor(state: bytes) -> torch.Tensor:
 
 @contextmanager
 def keeping_random_state() -> Iterator[None]:
-    """What is seeded or drawn inside leaves no trace."""
-    before = RandomState.now()
-    try:
-        yield
-    finally:
-        before.restore()
+    """What is seeded or drawn inside leaves no trace. All threads share the generators, so others wait here."""
+    with _one_thread_at_a_time:
+        before = RandomState.now()
+        try:
+            yield
+        finally:
+            before.restore()
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    """Unlike torch.manual_seed, this leaves the generators of other GPUs alone."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index or 0].manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)

@@ -41,6 +41,10 @@ class FastTrainer(Trainer):
         return str(obstacle) if obstacle else None
 
     @property
+    def leaves_updates_to_lightning(self) -> bool:
+        return self._optimization.needs.why_lightning_updates is not None
+
+    @property
     def uses_a_cuda_graph(self) -> bool:
         engine = self._optimization.engine
         return engine is not None and engine.uses_a_graph

@@ -28,8 +28,8 @@ from ..settings.parsing import Base, Settings
 from ..training.home import Home
 from ..training.launch import make_data
 from ..training.plan import Plan, make_plan
-from ..training.sitting import budget, make_trainer
 from ..training.stacking import OWN_SETTINGS, can_stack, largest_stack
+from ..training.trainer import budget, make_trainer
 from .spec import Spec
 
 

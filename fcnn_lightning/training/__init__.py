@@ -1,1 +1,4 @@
-"""Turning settings into a finished run folder."""
+"""From settings to a finished run folder. `launch.py` finds the folder, and `fitting.py` builds and runs the Trainer.
+
+All that a run does besides its updates is a callback, each in a file of its own. `fitting.py` lists them.
+"""

@@ -41,8 +41,8 @@ def before_training(settings: Settings, timetable: Timetable) -> list[str]:
     return [text for check in CHECKS_OF_SETTINGS if (text := check(settings, timetable))]
 
 
-def after_training(points: Sequence[Point], images: ImageSet) -> str | None:
-    return if_guessing(points[-1]["test/acc"], images) or if_unsteady(points, images)
+def after_training(points: Sequence[Point], test_accuracy: float, images: ImageSet) -> str | None:
+    return if_guessing(test_accuracy, images) or if_unsteady(points, images)
 
 
 def doubts_about(images: ImageSet) -> str:

@@ -10,9 +10,12 @@ from lightning.pytorch.plugins.io import CheckpointIO
 
 from ..errors import InputError
 from ..runs.folder import CHECKPOINT, FORMAT, RUN_KEY, checksum, read_checkpoint, write_checkpoint
+from ..speed.lightning_loop import set_position
 from .home import Home
 from .recorder import Recorder
 from .stopping import Paused, Stopping
+
+OUR_CALLBACKS = {"Recorder", "FinalWeights"}  # that have a state
 
 
 class AtomicIO(CheckpointIO):
@@ -29,54 +32,71 @@ class AtomicIO(CheckpointIO):
 
 
 class Checkpoints(Callback):
-    """Acts just before a chunk's first update, when all that belongs to earlier updates is done."""
+    """Saves just before a batch, when all that belongs to earlier batches is done and nothing else is begun."""
 
     def __init__(self, home: Home, recorder: Recorder, stopping: Stopping) -> None:
-        self.path, self.identity, self.settings = home.folder / CHECKPOINT, home.identity, home.settings
+        self.path, self.identity = home.folder / CHECKPOINT, home.identity
+        self.seconds_between = home.settings["checkpoint_seconds"]
         self.recorder, self.timetable, self.stopping = recorder, recorder.timetable, stopping
         self.finished = False
         self.position = 0, 0  # the epoch, and how many of its batches are done
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.stopping.listen()  # Lightning has just put in handlers of its own
-        most, least = largest_on_any_rank(trainer, trainer.global_step, -trainer.global_step)
-        if most != -least:
+        most, minus_least = largest_on_any_rank(trainer, trainer.global_step, -trainer.global_step)
+        if most != -minus_least:
             raise InputError(f"the ranks do not all see the same {self.path}: put run_dir on a shared file system")
         self.last_save, self.first_update = time.monotonic(), trainer.global_step
 
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Before the user's hooks of this name, which a run that is resumed from here calls."""
+        self.save_or_stop_if_due(trainer)
+
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if not self.timetable.may_save_before(batch_idx):
-            return
-        advanced = trainer.global_step > self.first_update
-        is_due = advanced and time.monotonic() - self.last_save >= self.settings["checkpoint_seconds"]
-        stop, due = largest_on_any_rank(trainer, self.stopping.reason(advanced), is_due)
-        if stop or due:
+        if batch_idx and self.timetable.may_save_before(batch_idx):
+            self.save_or_stop_if_due(trainer)
+
+    def needs_batch(self, trainer: Trainer, batch_idx: int) -> bool:
+        return self.timetable.may_save_before(batch_idx) and any(self.what_is_due(trainer))
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        is_last = batch_idx + 1 == trainer.num_training_batches
+        self.position = (trainer.current_epoch + 1, 0) if is_last else (trainer.current_epoch, batch_idx + 1)
+
+    def on_skipped_batch(self, trainer: Trainer, outputs: Any, batch_idx: int) -> None:
+        self.position = self.position[0], batch_idx + 1
+
+    def what_is_due(self, trainer: Trainer) -> tuple[int, bool]:
+        """The reason to stop, or 0, and whether it is time to save."""
+        has_advanced = trainer.global_step > self.first_update
+        return self.stopping.reason(has_advanced), has_advanced and self.seconds_since_save() >= self.seconds_between
+
+    def seconds_since_save(self) -> float:
+        return time.monotonic() - self.last_save
+
+    def save_or_stop_if_due(self, trainer: Trainer) -> None:
+        stop, save = largest_on_any_rank(trainer, *self.what_is_due(trainer))
+        if stop or save:
             self.save(trainer)
         if stop:
             raise Paused(stop)
-        if pl_module.hparams.dropout or self.settings.net is not None:
-            # Seeded by position, so that no random state has to be stored.
-            torch.manual_seed(hash((trainer.datamodule.seed, trainer.global_rank, trainer.global_step)))
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        last = batch_idx + 1 == trainer.num_training_batches
-        done = self.timetable.batches_of(batch_idx).stop
-        self.position = (trainer.current_epoch + 1, 0) if last else (trainer.current_epoch, done)
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def save_finished(self, trainer: Trainer) -> None:
+        """Call after `fit`, since a callback may still change the weights in `on_train_end`."""
         self.finished = True
         self.save(trainer)
 
     def save(self, trainer: Trainer) -> None:
-        recorder, weights = self.recorder, trainer.lightning_module.parameters()
+        recorder = self.recorder
         recorder.read_back()
-        sums = torch.stack([weight.detach().reshape(len(recorder.logbooks), -1).sum(1) for weight in weights])
-        for logbook, is_finite in zip(recorder.logbooks, sums.isfinite().all(0).tolist()):
+        weights = [weight for weight in trainer.lightning_module.parameters() if not torch.nn.parameter.is_lazy(weight)]
+        sums = torch.stack([weight.detach().reshape(len(recorder.histories), -1).sum(1) for weight in weights])
+        for history, is_finite in zip(recorder.histories, sums.isfinite().all(0).tolist()):
             if not is_finite:
-                recorder.fail(logbook, f"the weights are not finite after update {trainer.global_step:,}")
+                recorder.fail(history, f"the weights are not finite after update {trainer.global_step:,}")
         recorder.write()
         trainer.save_checkpoint(self.path, weights_only=False)
-        recorder.meter.skip()
+        recorder.stopwatch.skip()
         self.last_save = time.monotonic()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -87,25 +107,15 @@ class Checkpoints(Callback):
             checkpoint[RUN_KEY]["checksum"] = checksum(pl_module.net.state_dict())
 
     def on_load_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """Set Lightning's loop counters from the position, in the steps of this sitting's path."""
         record = checkpoint[RUN_KEY]
-        self.position = epoch, done = record["epoch"], record["batches"]
+        self.position = record["epoch"], record["batches"]
+        set_position(checkpoint, *self.position, self.timetable.batches)
         if any(record["identity"].get(key) != self.identity.get(key) for key in ("callbacks", "trainer.callbacks")):
             # A callback's stored state includes its old settings, such as EarlyStopping's patience.
-            for key in checkpoint["callbacks"].keys() - {self.recorder.state_key}:
+            for key in checkpoint["callbacks"].keys() - OUR_CALLBACKS:
                 del checkpoint["callbacks"][key]
-        steps, earlier = self.timetable.edges.index(done), epoch * (len(self.timetable.edges) - 1)
-
-        def counters(begun: int, ended: int) -> dict[str, int]:
-            return {"ready": begun, "started": begun, "processed": ended, "completed": ended}
-
-        loop = checkpoint["loops"]["fit_loop"]
-        loop["epoch_progress"] = dict.fromkeys(("total", "current"), counters(epoch + bool(steps), epoch))
-        batches = {"total": counters(earlier + steps, earlier + steps), "current": counters(steps, steps)}
-        loop["epoch_loop.batch_progress"] = batches | {"is_last_batch": False}
-        loop["epoch_loop.state_dict"]["_batches_that_stepped"] = checkpoint["global_step"]
         if record["finished"] and record["identity"] == self.identity:
-            trainer.should_stop = True  # it was stopped early, and only its result is missing
+            self.finished = trainer.should_stop = True  # only its result is missing, and it may have stopped early
 
 
 def largest_on_any_rank(trainer: Trainer, *values: int) -> list[int]:

@@ -20,6 +20,7 @@ from ..runs.folder import (
     FORMAT,
     MANIFEST,
     METRICS,
+    OTHER_EVENTS,
     RESULT,
     TEST_SET,
     read_record,
@@ -99,7 +100,7 @@ class Home:
         if not (self.folder / CHECKPOINT).exists() and not any(self.folder.glob("*.old")):
             for path in (
                 *self.folder.glob(f"{EVENTS}.*"),
-                *(self.folder / name for name in (METRICS, TEST_SET, CONFIG, MANIFEST)),
+                *(self.folder / name for name in (METRICS, OTHER_EVENTS, TEST_SET, CONFIG, MANIFEST)),
             ):
                 path.unlink(missing_ok=True)
 

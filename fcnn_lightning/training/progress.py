@@ -3,18 +3,20 @@
 import logging
 import math
 import sys
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lightning import Callback, LightningModule, Trainer
+from lightning import LightningModule, Trainer
 from tqdm import tqdm
 
 from ..console import counted, is_watched
 from ..data.datamodule import FashionMNISTDataModule
 from ..hardware import device_name
 from ..settings.parsing import Settings
+from .following import Follower
 from .plan import Plan
 from .recorder import Recorder
 
@@ -36,7 +38,7 @@ MOOT_WARNINGS = (
 )
 
 
-class Progress(Callback):
+class Progress(Follower):
     """Shows only what the recorder has read back anyway. Lightning's bars would read the loss on every step."""
 
     def __init__(self, recorder: Recorder, with_bar: bool) -> None:
@@ -48,17 +50,17 @@ class Progress(Callback):
             total = updates if (updates := self.recorder.timetable.updates) < math.inf else None
             self.bar = tqdm(initial=trainer.global_step, total=total, unit=" updates", leave=False, dynamic_ncols=True)
 
-    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
-        if not self.bar.disable:
-            if latest := next((p for p in reversed(self.recorder.logbooks[0].points) if "train/loss" in p), None):
+    def after_batch(self, trainer: Any, outputs: Any, batch_idx: int) -> None:
+        if not self.bar.disable and time.time() - self.bar.last_print_t >= self.bar.mininterval:
+            if latest := next((p for p in reversed(self.recorder.histories[0].points) if "train/loss" in p), None):
                 self.bar.set_postfix_str(f"loss {latest['train/loss']:.3f}", refresh=False)
             self.bar.update(trainer.global_step - self.bar.n)
         self.foretell(trainer)
 
     def foretell(self, trainer: Trainer) -> None:
         """Once the first updates have shown the pace, say how long a long run will take."""
-        meter, timetable = self.recorder.meter, self.recorder.timetable
-        if not self.told and (speed := meter.readings.get("speed/images_per_s")) and trainer.is_global_zero:
+        stopwatch, timetable = self.recorder.stopwatch, self.recorder.timetable
+        if not self.told and (speed := stopwatch.readings.get("speed/images_per_s")) and trainer.is_global_zero:
             images = (timetable.updates - trainer.global_step) * timetable.accumulated * timetable.batch_size
             self.told = True
             if LONG_SECONDS < (seconds := images / speed) < math.inf:
@@ -67,11 +69,11 @@ class Progress(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
-            logbook, total = self.recorder.logbooks[0], f"/{trainer.max_epochs}" if trainer.max_epochs != -1 else ""
-            line = f"epoch {trainer.current_epoch + 1}{total}  loss {logbook.epoch_loss(trainer.current_epoch):.3f}"
-            if (accuracy := logbook.validated(trainer.global_step)) is not None:
+            history, total = self.recorder.histories[0], f"/{trainer.max_epochs}" if trainer.max_epochs != -1 else ""
+            line = f"epoch {trainer.current_epoch + 1}{total}  loss {history.epoch_loss(trainer.current_epoch):.3f}"
+            if (accuracy := history.validated(trainer.global_step)) is not None:
                 line += f"  validation {accuracy:.2%}"
-            tqdm.write(f"{line}  {self.recorder.meter.totals.epoch_seconds[-1]:.2f} s", file=sys.stderr)
+            tqdm.write(f"{line}  {self.recorder.stopwatch.totals.epoch_seconds[-1]:.2f} s", file=sys.stderr)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.bar.close()
@@ -83,10 +85,12 @@ class Progress(Callback):
 def opening(plan: Plan, data: FashionMNISTDataModule) -> list[str]:
     hardware, images, rows = plan.hardware, data.images, data.rows
     if plan.stock_reason:
-        path = f"stock Lightning, one update a step ({plan.stock_reason})"
+        path = f"stock Lightning ({plan.stock_reason})"
+    elif plan.replays:
+        how = "as a CUDA graph" if hardware.device.type == "cuda" else "kernel by kernel"
+        path = f"FastTrainer, with updates replayed {how}"
     else:
-        path = f"fast: up to {plan.timetable.chunk} fused updates a step, "
-        path += "replayed as a CUDA graph" if plan.with_graph else "run eagerly"
+        path = "FastTrainer, without replay"
     loader = f"DataLoader, {data.workers(hardware.ranks)} worker(s)"
     return [
         f"device     {hardware.device} ({device_name(hardware.device)})"

@@ -1,175 +1,150 @@
-"""Collecting the curves without making the device wait. A stack of trials has a logbook for each."""
+"""Collecting the curves without making the device wait. A stack of trials has a history for each."""
 
 import math
 import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import numpy as np
-import torch
 from lightning import Callback, LightningModule, Trainer
-from torch import Tensor
 
-from ..errors import Diverged
-from ..model.optimizing import scheduled
-from ..model.predicting import combined, image_scores, judge, views
+from ..errors import Diverged, InputError
 from ..runs.folder import Point
-from .logbook import FolderLogger, Logbook
-from .meter import Meter
+from .history import MetricHistory
+from .logger import FolderLogger
+from .pending import Pending, from_outputs, read_scores
+from .stopwatch import Stopwatch
 from .timetable import Timetable
+from .trials import learning_rates
 
 READ_SECONDS = 0.5
-
-
-class Waiting(NamedTuple):
-    """What a Lightning step, or a validation point, has left on the device."""
-
-    logits: Tensor
-    labels: Tensor
-    batches: range  # empty for a validation point
-    update: int  # the count after its last batch
-    share: float = 1.0  # this rank's weight
+READ_BATCHES = 32  # under DDP: ranks must read together, so they go by the count of batches and not by their clocks
+WARM_UP_BATCHES = 6  # on a GPU these load kernels, are watched, or capture the graph
 
 
 class Recorder(Callback):
-    """Logits wait on the device, and are scored and read back together, about twice a second."""
+    """Logits wait on the device, and are scored and read back together, about twice a second.
 
-    def __init__(self, timetable: Timetable, logbooks: Sequence[Logbook], meter: Meter) -> None:
-        self.timetable, self.logbooks, self.meter = timetable, logbooks, meter
-        self.waiting: list[Waiting] = []
-        self.settling, self.written = False, 0.0
-        self.part: tuple[list[Tensor], Tensor] | None = None
+    `describe_machine(trainer)` says what the times belong to.
+    """
+
+    def __init__(
+        self,
+        timetable: Timetable,
+        histories: Sequence[MetricHistory],
+        stopwatch: Stopwatch,
+        describe_machine: Callable[[Trainer], dict[str, Any]],
+    ) -> None:
+        self.timetable, self.histories, self.stopwatch = timetable, histories, stopwatch
+        self.describe_machine = describe_machine
+        self.pending: list[Pending] = []
+        self.member_accuracies: dict[str, list[float]] = {}  # an ensemble's latest, by stage
+        self.warm_up_left, self.written_at = 0, 0.0
 
     def state_dict(self) -> dict[str, Any]:
-        return self.logbooks[0].state_dict() | self.meter.state_dict()
+        self.machine()
+        return self.histories[0].state_dict() | self.stopwatch.state_dict() | {"members": self.member_accuracies}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.logbooks[0].load_state_dict(state_dict)
-        self.meter.load_state_dict(state_dict)
+        self.histories[0].load_state_dict(state_dict)
+        self.stopwatch.load_state_dict(state_dict)
+        self.member_accuracies = state_dict.get("members", {})
+
+    def machine(self) -> dict[str, Any]:
+        return self.stopwatch.note_machine(self.describe_machine(self.trainer))
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.trainer: Any = trainer
 
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
         self.write()
-        self.settling = pl_module.device.type == "cuda" or self.is_capturing()
+        self.warm_up_left = WARM_UP_BATCHES if pl_module.device.type == "cuda" else 0
 
-    def is_capturing(self) -> bool:
-        return self.timetable.fast and self.trainer.strategy.graphed.settling
+    def needs_batch(self, trainer: Trainer, batch_idx: int) -> bool:
+        return False
 
-    def on_train_batch_start(self, *args: Any) -> None:
-        self.meter.begin()
+    def on_train_batch_start(self, trainer: Any, *args: Any) -> None:
+        self.stopwatch.begin(trainer.datamodule.reused_seconds)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        batches, share = self.timetable.batches_of(batch_idx), batch[2] if trainer.world_size > 1 else 1.0
-        self.waiting.append(Waiting(outputs["logits"], outputs["labels"], batches, trainer.global_step, share))
-        if batches.stop in self.timetable.val_points and trainer.global_step < self.timetable.updates:
-            with self.meter.paused():
-                self.waiting.append(Waiting(*self.validate_part(pl_module), range(0), trainer.global_step))
-        # Ranks must read together, so under DDP they go by the count of batches, not by their clocks.
-        if self.settling or (
-            len(self.waiting) >= 32 if trainer.world_size > 1 else self.meter.since_lap > READ_SECONDS
-        ):
+        self.note_batch(outputs, batch_idx, share=batch[2] if trainer.world_size > 1 else 1.0)
+        if trainer.world_size > 1 and len(self.pending) >= READ_BATCHES:
             self.read_back()
-            self.settling = self.is_capturing()
 
-    @torch.no_grad()
-    def validate_part(self, module: Any) -> tuple[Tensor, Tensor]:
-        """For a point of the validation curves. No hook runs and no random number is drawn, so nothing changes."""
-        if self.part is None:
-            data = self.trainer.datamodule
-            part = data.images.train[data.rows.val[: self.timetable.val_rows]]
-            shown = views(module.preprocess, part.images.to(module.device), module.hparams)
-            self.part = shown, part.labels.to(module.device)
-        modes = {layer: layer.training for layer in module.net.modules()}
-        with self.trainer.precision_plugin.val_step_context():
-            logits = judge(module.net.eval(), self.part[0])
-        for layer, training in modes.items():
-            layer.training = training
-        return combined(logits) if len(self.logbooks) == 1 else logits, self.part[1]
+    def on_skipped_batch(self, trainer: Trainer, outputs: Any, batch_idx: int) -> None:
+        self.note_batch(outputs, batch_idx, share=1.0)
+
+    def note_batch(self, outputs: Any, batch_idx: int, share: float) -> None:
+        trainer = self.trainer
+        self.pending.append(from_outputs(outputs, batch_idx, trainer.global_step, share, learning_rates(trainer)))
+        if self.warm_up_left == 1 or (self.stopwatch.since_lap > READ_SECONDS and trainer.world_size == 1):
+            self.read_back()
+        self.warm_up_left = max(0, self.warm_up_left - 1)
 
     def read_back(self, end_of_epoch: bool = False) -> None:
-        waiting, self.waiting = self.waiting, []
-        trained = iter(self.scores_of([w for w in waiting if w.batches]))
-        validated = iter(self.scores_of([w for w in waiting if not w.batches]))
-        self.meter.lap(sum(self.timetable.size_of(batch) for w in waiting for batch in w.batches), self.settling)
-        for w in waiting:
-            for book, (loss, accuracy) in zip(self.logbooks, [] if w.batches else next(validated)):
-                self.share(book, w.update, {"val/loss": loss, "val/acc": accuracy, "val/part": len(w.labels)})
-            for batch in w.batches:
-                update = w.update - (w.batches.stop - 1 - batch)
-                for book, (loss, accuracy) in zip(self.logbooks, next(trained)):
-                    book.window.append([loss, accuracy, self.timetable.size_of(batch)])
-                    if not math.isfinite(loss):
-                        self.fail(book, f"the loss is {loss} at update {update:,}")
-                if (batch + 1) % self.timetable.log_every == 0:
-                    self.close_windows(update)
-        if end_of_epoch and self.logbooks[0].window:
+        pending, self.pending = self.pending, []
+        scores = read_scores(pending, len(self.histories), self.trainer)
+        sizes = [0 if one.batch_idx is None else self.timetable.size_of(one.batch_idx) for one in pending]
+        self.stopwatch.lap(sum(sizes), is_warm_up=self.warm_up_left > 0)
+
+        for one, size, each_trial in zip(pending, sizes, scores):
+            for trial, (loss, accuracy) in enumerate(each_trial):
+                history = self.histories[trial]
+                if one.batch_idx is None:
+                    point: dict[str, Any] = {"val/loss": loss, "val/acc": accuracy, "val/part": one.images}
+                    self.share(history, one.update, point)
+                    continue
+                history.note_batch(loss, accuracy, size, one.rates[trial])
+                if not math.isfinite(loss):
+                    self.fail(history, f"the loss is {loss} at update {one.update:,}")
+            if one.batch_idx is not None and (one.batch_idx + 1) % self.timetable.log_every == 0:
+                self.close_windows(one.update)
+        if end_of_epoch:
             self.close_windows(self.trainer.global_step)
-        if time.perf_counter() - self.written > READ_SECONDS * math.sqrt(len(self.logbooks)):
+        if time.perf_counter() - self.written_at > READ_SECONDS * math.sqrt(len(self.histories)):
             self.write()
 
-    def scores_of(self, waiting: list[Waiting]) -> list[Any]:
-        """For each batch and each logbook: the plain cross-entropy and the accuracy, over all ranks."""
-        if not waiting:
-            return []
-        logits, labels = torch.cat([w.logits for w in waiting], -2), torch.cat([w.labels for w in waiting], -1)
-        scores = image_scores(logits, labels).view(2, len(self.logbooks), -1, labels.shape[-1]).mean(2)  # an ensemble's
-        size, lengths = self.timetable.batch_size, [w.labels.shape[-1] for w in waiting]
-        sizes = [
-            min(size, n - size * b) if w.batches else n
-            for w, n in zip(waiting, lengths)
-            for b in range(len(w.batches) or 1)
-        ]
-        sums = np.add.reduceat(scores.cpu().numpy(), np.cumsum([0, *sizes[:-1]]), axis=2, dtype=float)
-        table = torch.from_numpy(sums / sizes * [w.share for w in waiting for _ in w.batches or [0]])
-        if self.trainer.world_size > 1:
-            table = self.trainer.strategy.reduce(table.to(logits.device))
-        return table.permute(2, 1, 0).tolist()
-
-    def fail(self, book: Logbook, what: str) -> None:
+    def fail(self, history: MetricHistory, what: str) -> None:
         """The other trials of a stack go on."""
-        book.fail(
-            f"training diverged: {what}. Lower model.lr (now {book.lr:g}), say to a tenth, in a new run folder. "
-            "The last good checkpoint, if one was due, is kept."
-        )
-        if all(book.failure for book in self.logbooks):
-            raise Diverged(book.failure)
+        history.fail(what)
+        if all(history.failure for history in self.histories):
+            raise Diverged(history.failure)
 
     def close_windows(self, update: int) -> None:
-        module = self.trainer.lightning_module
-        for book in self.logbooks:
-            rate = scheduled(module.hparams, book.lr, update - 1, module.total_updates)
-            self.share(book, update, book.close_window() | {"lr": rate} | self.meter.readings)
+        for history in self.histories:
+            if history.window:
+                self.share(history, update, history.close_window() | self.stopwatch.readings)
 
-    def share(self, book: Logbook, update: int, values: Point) -> None:
+    def share(self, history: MetricHistory, update: int, values: Point) -> None:
         """Note values that do not pass through Lightning, and hand them to the user's own loggers."""
-        book.add(update, self.trainer.current_epoch, values)
+        history.add(update, self.trainer.current_epoch, values)
         for logger in self.trainer.loggers:
             if not isinstance(logger, FolderLogger):
                 logger.log_metrics(values, update)
 
-    def note(self, values: Point, member: int = 0) -> None:
-        trainer, epochs = self.trainer, len(self.meter.totals.epoch_seconds)
-        epoch = trainer.current_epoch if trainer.state.fn == "fit" else epochs - 1
-        self.logbooks[member].add(trainer.global_step, epoch, values)
+    def note(self, values: Point, trial: int = 0) -> None:
+        trainer, epochs_done = self.trainer, len(self.stopwatch.totals.epoch_seconds)
+        epoch = trainer.current_epoch if trainer.state.fn == "fit" else epochs_done - 1
+        self.histories[trial].add(trainer.global_step, epoch, values)
 
     def note_scores(self, stage: str) -> None:
-        """Accuracies are a count over a count, without float32's rounding."""
+        """Of the whole validation or test set. Accuracies are a count over a count, without float32's rounding."""
         logged, module = self.trainer.callback_metrics, self.trainer.lightning_module
-        count = int(logged[f"{stage}/count"])
-        scores = [(float(logged[f"{stage}/loss"]), round(float(logged[f"{stage}/acc"]) * count) / count)]
-        if hasattr(module.net, "members"):
-            each = (module.member_sums.compute().double().sum(0).cpu() / count).T.tolist()
-            self.meter.totals.members[stage] = [accuracy for _, accuracy in each] if len(self.logbooks) == 1 else []
-            scores = scores if len(self.logbooks) == 1 else each
-        for member, (loss, accuracy) in enumerate(scores):
-            self.note({f"{stage}/acc": accuracy, f"{stage}/loss": loss}, member)
+        count = int(logged.get(f"{stage}/count", 0))
+        if not count:
+            raise InputError(f"your module's validation and test hooks must call super(): no {stage}/acc was logged")
+        each_member = (module.member_sums.compute().double().sum(0).cpu() / count).T.tolist()
+        if len(self.histories) == 1:
+            if len(each_member) > 1:
+                self.member_accuracies[stage] = [accuracy for _, accuracy in each_member]
+            hits = round(float(logged[f"{stage}/acc"]) * count)
+            each_member = [(float(logged[f"{stage}/loss"]), hits / count)]
+        for trial, (loss, accuracy) in enumerate(each_member):
+            self.note({f"{stage}/acc": accuracy, f"{stage}/loss": loss}, trial)
 
     def write(self) -> None:
-        for book in self.logbooks:
-            book.write()
-        self.written = time.perf_counter()
+        for history in self.histories:
+            history.write()
+        self.written_at = time.perf_counter()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking and trainer.state.fn == "fit":
@@ -178,15 +153,11 @@ class Recorder(Callback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
             self.note_scores("val")
-            self.meter.skip()
+            self.stopwatch.skip()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.read_back(end_of_epoch=True)
-        self.meter.end_epoch()
+        self.stopwatch.end_epoch()
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.note_scores("test")
-        self.write()
-
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.part = None

@@ -9,85 +9,98 @@ from ..data.datamodule import EVALUATION_BATCH
 from ..data.images import ImageSet
 from ..hardware import free_memory
 from ..model.assembly import layer_weights, widths
-from ..model.trials import MAY_DIFFER
+from ..model.schedule import LAST_SET
 from ..runs.folder import CHECKPOINT, RUN_KEY, checksum, read_checkpoint, write_checkpoint
 from .checkpoints import AtomicIO
-from .home import Home
-from .logbook import Logbook
-from .onednn import onednn_pays
+from .history import MetricHistory
 from .plan import Plan
+from .trials import MAY_DIFFER
 
 MAX_STACK = 128  # each member holds a lock, which is an open file
 CPU_WEIGHTS = 2**21  # a CPU gains from a stack while its weights stay in the cache
 OWN_SETTINGS = {"seed_everything", "run_dir", *(f"model.{name}" for name in MAY_DIFFER)}
 STACKED = ("net.", "locality.")
+# Each of these concerns one run, or would mix the trials, as clipping the stack's gradients by their one norm would.
+FLAGS_FOR_ONE_RUN = ("logger", "max_time", "gradient_clip_val", "strategy", "plugins", "fast_dev_run", "detect_anomaly")
 
 
 def can_stack(plan: Plan) -> bool:
     settings = plan.settings
-    is_for_one_run = any(plan.options.get(name) for name in ("callbacks", "logger", "max_time"))
-    is_own = settings.net is not None or settings.module is not None
-    is_built_in = not is_own and settings["model.members"] == 1 and not settings["ckpt_path"]
-    # Dropout's masks come from one random stream, so a member would not get those that it gets alone.
-    return is_built_in and not (plan.stock_reason or is_for_one_run or settings["model.dropout"])
+    if plan.stock_reason or any(plan.options.get(name) for name in FLAGS_FOR_ONE_RUN):
+        return False
+    if plan.draws_at_random:  # all members would draw from one stream, so none would get the masks that it gets alone
+        return False
+    if plan.hardware.precision == "16-mixed":  # one member's overflow would skip every member's update
+        return False
+    is_one_net = settings["model.members"] == 1 and not settings["ckpt_path"]
+    return is_one_net and settings["final_weights"] == "last" and not settings["histograms"]
 
 
 def largest_stack(plan: Plan, images: ImageSet, most: int | None) -> int:
-    h = plan.settings.for_model(images)
-    weights, units, device = sum(layer_weights(h)), sum(widths(h)) + h["num_classes"], plan.hardware.device
-    batch = plan.timetable.stretch * plan.timetable.batch_size * images.train.images[0].numel()
-    # Weights, gradients, the optimizer's state and the graph check's copies; then activations; then the epoch's order.
-    each = 4 * (12 * weights + 3 * units * max(EVALUATION_BATCH, plan.timetable.batch_size) + 3 * batch)
-    fitting = min(
-        free_memory(device) / 2 / each, free_memory(torch.device("cpu")) / 2 / (20 * weights + 64 * plan.timetable.rows)
-    )
-    paying = most or (CPU_WEIGHTS // weights if device.type == "cpu" else MAX_STACK)
-    if not most and onednn_pays(plan, layer_weights(h)):  # a stack's batched products cannot use it
+    settings, device, timetable = plan.settings.for_model(images), plan.hardware.device, plan.timetable
+    if not most and plan.uses_onednn:  # a stack's batched products cannot use it
         return 1
+    weights = sum(layer_weights(settings))
+    units = sum(widths(settings)) + settings["num_classes"]
+
+    # For each member. Weights come with gradients, the optimizer's state and copies, in the graph and outside it.
+    activations = 3 * units * max(EVALUATION_BATCH, timetable.batch_size)
+    inputs = 3 * timetable.batch_size * images.train.images[0].numel()
+    on_device = 4 * (12 * weights + activations + inputs) + 32 * timetable.rows
+    on_host = 20 * weights + 64 * timetable.rows  # for checkpoints, and for the epoch's order
+    fitting = min(free_memory(device) / on_device, free_memory(torch.device("cpu")) / on_host) / 2
+
+    paying = most or (CPU_WEIGHTS // weights if device.type == "cpu" else MAX_STACK)
     return max(1, min(int(fitting), paying, MAX_STACK))
 
 
-def member_of(weights: dict[str, Any], n: int, prefixes: Any = "") -> dict[str, Any]:
-    return {name: t[n].clone() if name.startswith(prefixes) and t.ndim else t for name, t in weights.items()}
+def member_of(tensors: dict[str, Any], number: int, prefixes: Any = "") -> dict[str, Any]:
+    """One member's part of those tensors whose names start with a prefix."""
+    return {name: t[number].clone() if name.startswith(prefixes) and t.ndim else t for name, t in tensors.items()}
+
+
+def joined(each: list[dict[str, Any]], prefixes: Any = "") -> dict[str, Any]:
+    """The reverse of `member_of`. Adam's step count is the same for all."""
+    names = [name for name in each[0] if name.startswith(prefixes) and name != "step"]
+    return each[0] | {name: torch.stack([member[name] for member in each]) for name in names}
 
 
 class StackIO(AtomicIO):
-    def __init__(self, homes: Sequence[Home], logbooks: Sequence[Logbook]) -> None:
-        self.members = list(zip(homes, logbooks))
+    def __init__(self, histories: Sequence[MetricHistory]) -> None:
+        self.histories = histories
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        (optimizer,) = checkpoint["optimizer_states"]
-        for n, (home, logbook) in enumerate(self.members):
-            if logbook.failure:
-                continue
-            weights, h = member_of(checkpoint["state_dict"], n, STACKED), home.settings.for_model(home.images)
-            record = checkpoint[RUN_KEY] | {"identity": home.identity}
-            if record["finished"]:
-                record["checksum"] = checksum({name: t for name, t in weights.items() if name.startswith("net.")})
-            groups = [group | {"lr": h["lr"], "weight_decay": h["weight_decay"]} for group in optimizer["param_groups"]]
-            state = {index: member_of(entry, n) for index, entry in optimizer["state"].items()}
-            seed = {"seed": home.settings["seed_everything"]}
-            own = {
-                "state_dict": weights,
-                "optimizer_states": [{"state": state, "param_groups": groups}],
-                "hyper_parameters": h,
-                "datamodule_hyper_parameters": checkpoint["datamodule_hyper_parameters"] | seed,
-                "callbacks": {"Recorder": checkpoint["callbacks"]["Recorder"] | logbook.state_dict()},
-                RUN_KEY: record,
-            }
-            write_checkpoint(home.folder / CHECKPOINT, checkpoint | own)
+        for number, history in enumerate(self.histories):
+            if not history.failure:
+                write_checkpoint(history.home.folder / CHECKPOINT, checkpoint_of_trial(checkpoint, number, history))
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        def joined(each: list[dict[str, Any]], prefixes: Any = "") -> dict[str, Any]:
-            stacked = [name for name in each[0] if name.startswith(prefixes) and name != "step"]
-            return each[0] | {name: torch.stack([one[name] for one in each]) for name in stacked}
-
-        each = [read_checkpoint(home.folder / CHECKPOINT) for home, _ in self.members]
-        for one, (_, logbook) in zip(each, self.members):
-            logbook.load_state_dict(one["callbacks"]["Recorder"])
-        optimizers = [one["optimizer_states"][0] for one in each]
-        state = {
-            index: joined([optimizer["state"][index] for optimizer in optimizers]) for index in optimizers[0]["state"]
-        }
-        weights = joined([one["state_dict"] for one in each], STACKED)
+        each = [read_checkpoint(history.home.folder / CHECKPOINT) for history in self.histories]
+        for checkpoint, history in zip(each, self.histories):
+            history.load_state_dict(checkpoint["callbacks"]["Recorder"])
+        optimizers = [checkpoint["optimizer_states"][0] for checkpoint in each]
+        state = {index: joined([one["state"][index] for one in optimizers]) for index in optimizers[0]["state"]}
+        weights = joined([checkpoint["state_dict"] for checkpoint in each], STACKED)
         return each[0] | {"state_dict": weights, "optimizer_states": [optimizers[0] | {"state": state}]}
+
+
+def checkpoint_of_trial(stack: dict[str, Any], number: int, history: MetricHistory) -> dict[str, Any]:
+    """What the trial would have saved alone."""
+    home, (optimizer,) = history.home, stack["optimizer_states"]
+    settings = home.settings.for_model(home.images)
+    weights = member_of(stack["state_dict"], number, STACKED)
+    record = stack[RUN_KEY] | {"identity": home.identity}
+    if record["finished"]:
+        record["checksum"] = checksum({name: tensor for name, tensor in weights.items() if name.startswith("net.")})
+    own_options = {"lr": settings["lr"], LAST_SET: settings["lr"], "weight_decay": settings["weight_decay"]}
+    groups = [group | own_options for group in optimizer["param_groups"]]
+    state = {index: member_of(entry, number) for index, entry in optimizer["state"].items()}
+    return stack | {
+        "state_dict": weights,
+        "optimizer_states": [{"state": state, "param_groups": groups}],
+        "hyper_parameters": settings,
+        "datamodule_hyper_parameters": stack["datamodule_hyper_parameters"]
+        | {"seed": home.settings["seed_everything"]},
+        "callbacks": {"Recorder": stack["callbacks"]["Recorder"] | history.state_dict()},
+        RUN_KEY: record,
+    }

@@ -24,11 +24,11 @@ class Stopping:
         self.signal = 0
 
     def reason(self, advanced: bool) -> int:
-        """0 to go on. Time runs out only after some work, so that every sitting gets further."""
+        """0 to go on. Time runs out only after some work, so that every launch gets further."""
         return self.signal or OUT_OF_TIME * (advanced and time.monotonic() >= self.deadline)
 
     def listen(self) -> None:
-        """Only note Ctrl-C and SIGTERM. Lightning would exit in the middle of a chunk, and save nothing."""
+        """Only note Ctrl-C and SIGTERM. Lightning would exit in the middle of an update, and save nothing."""
         handle(dict.fromkeys(SIGNALS, lambda number, frame: setattr(self, "signal", number)))
 
     @contextmanager

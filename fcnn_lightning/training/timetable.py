@@ -1,75 +1,80 @@
-"""How an epoch is cut up. An *update* is one optimizer step on one batch, and a *step* is one of Lightning's.
-
-On the stock path a step is one batch. On the fast path it is a *chunk* of batches, made in *stretches* that are each
-one replay of a graph. Checkpoints fall on the same batches on both paths, so either can resume the other's.
-"""
+"""When things happen in a run: points of the curves, and the batches before which it may be saved."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from ..settings.parsing import Settings
 
-MAX_CHUNK = 16
-MAX_CHUNK_PIXELS = 2**22
-STRETCH = 4  # a graph's updates go through Python three times: to warm up, to be captured, and to check it
 POINTS_PER_EPOCH = 25
 VALIDATED_SHARE = 0.14  # the points within epochs together score this many images for each one trained on
 LEAST_VALIDATED = 250
+# These three decide where dropout is seeded anew, and where the validation points fall. Stored runs depend on them.
+MOST_BATCHES_BETWEEN_SAVES = 16
+MOST_PIXELS_BETWEEN_SAVES = 2**22
+VAL_POINT_GRAIN = 4
 
 
 @dataclass(frozen=True)
 class Timetable:
-    rows: int
+    rows: int  # training samples
     batch_size: int
     batches: int  # in an epoch
     accumulated: int  # batches in an update: 1, unless trainer.accumulate_grad_batches says otherwise
     updates: float  # in the whole run; infinite if it has no set end
-    chunk: int
+    save_every: int  # a checkpoint can be saved before each batch whose index is a multiple of this
     log_every: int  # batches between points of the training curves
-    val_points: tuple[int, ...]  # after these numbers of an epoch's batches, a part of the validation rows is scored
-    val_rows: int  # the size of that part
-    fast: bool = False
+    val_points: tuple[int, ...]  # after these numbers of an epoch's batches, a part of the validation set is scored
+    val_samples: int  # the size of that part
 
-    @cached_property
-    def edges(self) -> Sequence[int]:
-        """The batches at which an epoch's steps begin, and its end."""
-        if not self.fast:
-            return range(self.batches + 1)
-        return sorted({*range(0, self.batches, self.chunk), *self.val_points, self.batches})
+    def size_of(self, batch_idx: int) -> int:
+        return min(self.batch_size, self.rows - batch_idx * self.batch_size)
 
-    @property
-    def stretch(self) -> int:
-        return min(STRETCH, self.chunk)
-
-    def batches_of(self, step: int) -> range:
-        return range(self.edges[step], self.edges[step + 1])
-
-    def size_of(self, batch: int) -> int:
-        return min(self.batch_size, self.rows - batch * self.batch_size)
-
-    def may_save_before(self, step: int) -> bool:
-        return self.edges[step] % math.lcm(self.chunk, self.accumulated) == 0
+    def may_save_before(self, batch_idx: int) -> bool:
+        return batch_idx % self.save_every == 0
 
 
-def make_timetable(settings: Settings, rows: int, val_rows: int, pixels: int) -> Timetable:
-    trainer, size = settings.section("trainer"), settings["data.batch_size"]
-    batches, accumulated = math.ceil(rows / size), trainer["accumulate_grad_batches"]
-    if (limit := trainer["limit_train_batches"]) is not None:
-        batches = max(1, min(batches, limit if isinstance(limit, int) else int(limit * batches)))
-    per_epoch = math.ceil(batches / accumulated)
-    ends = (trainer["max_epochs"] * per_epoch, trainer["max_steps"])
+def make_timetable(settings: Settings, samples: int, val_samples: int, pixels: int) -> Timetable:
+    trainer, batch_size = settings.section("trainer"), settings["data.batch_size"]
+    all_batches, accumulated = math.ceil(samples / batch_size), trainer["accumulate_grad_batches"]
+    batches = limited(all_batches, trainer["limit_train_batches"])
+    updates_per_epoch = math.ceil(batches / accumulated)
+    ends = (trainer["max_epochs"] * updates_per_epoch, trainer["max_steps"])
     updates = min((end for end in ends if end > 0), default=math.inf)
-    chunk = max(1, min(MAX_CHUNK, MAX_CHUNK_PIXELS // (size * pixels)))
-    log_every = accumulated * (trainer["log_every_n_steps"] or max(1, math.ceil(rows / size) // POINTS_PER_EPOCH))
 
-    points: list[int] = []
-    if val_rows and trainer["limit_val_batches"] != 0 and not trainer["val_check_interval"] and updates < math.inf:
-        epochs, grain = updates / per_epoch, math.lcm(min(STRETCH, chunk), accumulated)
-        missing = settings["val_points"] - epochs // (trainer["check_val_every_n_epoch"] or 1)
-        parts = min(batches, math.ceil(missing / epochs)) + 1
-        points = sorted({round(batches * n / parts / grain) * grain for n in range(1, parts)} & {*range(1, batches)})
-    affordable = round(VALIDATED_SHARE * batches * size / max(1, len(points)))
-    part = min(val_rows, max(LEAST_VALIDATED, affordable))
-    return Timetable(rows, size, batches, accumulated, updates, chunk, log_every, tuple(points), part)
+    between_saves = max(1, min(MOST_BATCHES_BETWEEN_SAVES, MOST_PIXELS_BETWEEN_SAVES // (batch_size * pixels)))
+    log_every = trainer["log_every_n_steps"] or max(1, all_batches // POINTS_PER_EPOCH)
+
+    points: tuple[int, ...] = ()
+    validates = val_samples and trainer["limit_val_batches"] != 0
+    if validates and not trainer["val_check_interval"] and updates < math.inf:
+        epochs = updates / updates_per_epoch
+        at_epoch_ends = epochs // (trainer["check_val_every_n_epoch"] or 1)
+        in_each_epoch = math.ceil((settings["val_points"] - at_epoch_ends) / epochs)
+        points = spread(in_each_epoch, batches, math.lcm(min(VAL_POINT_GRAIN, between_saves), accumulated))
+    affordable = round(VALIDATED_SHARE * batches * batch_size / max(1, len(points)))
+
+    return Timetable(
+        rows=samples,
+        batch_size=batch_size,
+        batches=batches,
+        accumulated=accumulated,
+        updates=updates,
+        save_every=math.lcm(between_saves, accumulated),
+        log_every=accumulated * log_every,
+        val_points=points,
+        val_samples=min(val_samples, max(LEAST_VALIDATED, affordable)),
+    )
+
+
+def limited(batches: int, limit: int | float | None) -> int:
+    """Lightning's `limit_train_batches` is a count or a share."""
+    if limit is None:
+        return batches
+    return max(1, min(batches, limit if isinstance(limit, int) else int(limit * batches)))
+
+
+def spread(count: int, batches: int, grain: int) -> tuple[int, ...]:
+    """About `count` evenly spaced multiples of `grain`, strictly inside an epoch."""
+    parts = min(batches, count) + 1
+    points = {round(batches * part / parts / grain) * grain for part in range(1, parts)}
+    return tuple(sorted(point for point in points if 0 < point < batches))

@@ -4,9 +4,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
+from torchvision.transforms import functional as transforms
 
 from fcnn_lightning import FashionMNISTDataModule
-from fcnn_lightning.data.steps import Augmentation, EvaluationSteps, TrainingSteps
+from fcnn_lightning.data.augment import Augmentation
+from fcnn_lightning.data.steps import EvaluationSteps, TrainingSteps
 
 
 def test_both_paths_give_the_same_augmented_batches():
@@ -26,6 +28,14 @@ def test_both_paths_give_the_same_augmented_batches():
         .mean()
         < 0.45
     )
+
+
+def test_flips_and_shifts_are_torchvisions(sample):
+    augmentation, images = Augmentation(flip=0.5, shift=3, shift_share=0.8), sample.train.images[:40, :20]
+    choices = augmentation.draw(40, np.random.RandomState(0))
+    for image, found, (flip, down, right) in zip(images, augmentation.apply(images, torch.tensor(choices)), choices):
+        expected = transforms.crop(transforms.hflip(image) if flip else image, down, right, 20, 28)
+        assert torch.equal(found, expected)
 
 
 def test_the_validation_rows_are_fixed_and_apart():

@@ -7,7 +7,7 @@ from lightning import Trainer
 from sklearn.metrics import accuracy_score, log_loss
 
 from fcnn_lightning import FCNN, FashionMNISTDataModule, FCNNClassifier, InputError
-from fcnn_lightning.model.preprocess import Patterns, Preprocess
+from fcnn_lightning.model.preprocess import Pca, Preprocess
 
 from ..recipes import ROOT
 
@@ -165,7 +165,7 @@ def test_the_data_module_comes_back_with_the_runs_settings(run):
 
 def test_patterns_match_their_formula(sample):
     images = sample.train.images[:1500, :20]
-    (preprocess := Patterns((20, 28), 0.5, 1.0, 6)).fit(images)
+    (preprocess := Pca((20, 28), 0.5, 1.0, 6)).fit(images)
     x = np.sqrt(images.numpy() / 255) * 2
     x -= x.mean(0)
     down, across = (np.linalg.svd(lines.reshape(-1, lines.shape[2]), False)[2][:6] for lines in (x.swapaxes(1, 2), x))

@@ -5,7 +5,6 @@ import shutil
 import time
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -143,7 +142,7 @@ def test_the_checkpoint_is_read_and_the_clock_started_only_under_the_lock(made, 
         yield
 
     clock, real = [0], time.perf_counter
-    monkeypatch.setattr("fcnn_lightning.training.meter.time", SimpleNamespace(perf_counter=lambda: real() + clock[0]))
+    monkeypatch.setattr(time, "perf_counter", lambda: real() + clock[0])
     monkeypatch.setattr("fcnn_lightning.training.launch.locked", after_a_wait)
     run = train("cpu", SETTINGS, run_dir="run")
     assert run.metrics[0]["time"] == state_of(made / "older").points[0]["time"] and run.result["train_seconds"] < 1000

@@ -9,7 +9,6 @@ from fcnn_lightning.model.stack import Stack
 
 from ..commands import start_fit, wait_for
 from ..recipes import SMALL, curves, weights
-from ..training.tape import taping
 
 FIXED = {key: value for key, value in SMALL.items() if key != "model.lr"} | {"trainer.max_epochs": 1}
 SPEC = {"base": "cpu", "set": FIXED, "grid": {"model.lr": [0.02, 0.05]}, "seeds": [0, 1]}
@@ -48,40 +47,47 @@ def assert_as_if_alone(trial, tolerance=1e-4):
         *(({key: values}, {}) for key, values in EVERYTHING.items()),
         (EVERYTHING, {"model.batch_norm": True, "model.output_lr": 0.5, "model.activation": "tanh"}),
         (EVERYTHING, {"model.optimizer": "adam", "model.activation": "tanh"}),
-        (EVERYTHING, {"model.optimizer": "adamw", "model.activation": "tanh"}),
+        (EVERYTHING, {"model.class_weights": "balanced"}),
+        ({"model.lr": [2e-4, 5e-4]}, {"model.optimizer": "rmsprop", "model.activation": "tanh"}),
+        (EVERYTHING, {"model.optimizer": "adamw", "model.output_lr": 0.5, "model.activation": "tanh"}),
     ],
 )
 def test_a_stacked_trial_ends_as_it_would_have_alone(grid, changes):
     slow = {} if "model.lr" in grid else {"model.lr": 0.02}
-    with taping():
-        sweep = run_sweep(SPEC | {"set": FIXED | slow | changes, "grid": grid, "seeds": [3] if grid else [3, 4]}, "out")
+    sweep = run_sweep(SPEC | {"set": FIXED | slow | changes, "grid": grid, "seeds": [3] if grid else [3, 4]}, "out")
     found = trials()
-    assert {(trial.result["stacked"], trial.result["execution"]) for trial in found} == {(len(found), "graph")}
+    assert all(trial.result["stacked"] == len(found) and trial.result["replayed_updates"] > 50 for trial in found)
     assert "share of a stack's time" in sweep.summary()
     for trial in found if len(found) == 2 else (found[2], found[5]):
         assert_as_if_alone(trial)
 
 
-@pytest.mark.parametrize("changes", [{"model.dropout": 0.1}, {"execution": "stock"}, {"model.members": 2}, {}])
+@pytest.mark.parametrize(
+    "changes",
+    [{"model.dropout": 0.1}, {"trainer.gradient_clip_val": 1}, {"execution": "stock"}, {"model.members": 2}, {}],
+)
 def test_what_cannot_stack_runs_one_by_one(changes):
     run_sweep(SPEC | {"set": FIXED | changes, "seeds": [0], "stack": "auto" if changes else 1}, "out")
     assert [trial.result["stacked"] for trial in trials()] == [1, 1]
 
 
-def test_a_member_that_diverges_harms_no_other(capsys):
-    with taping():
-        sweep = run_sweep(SPEC | {"grid": {"model.weight_decay": [1000, 0]}, "set": FIXED | {"model.lr": 0.05}}, "out")
+def test_a_member_that_diverges_harms_no_other():
+    sweep = run_sweep(SPEC | {"grid": {"model.weight_decay": [1000, 0]}, "set": FIXED | {"model.lr": 0.05}}, "out")
     assert [(row["diverged"], row["seeds"]) for row in sweep.rows] == [(2, 0), (0, 2)]
-    assert "CUDA graph" not in capsys.readouterr().err and not (trials()[2].path / "last.ckpt").exists()
+    assert not (trials()[2].path / "last.ckpt").exists()
     assert_as_if_alone(trials()[0])
 
 
-def test_a_stack_that_runs_out_of_memory_is_halved(monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError(), RuntimeError("CUDA error: out of memory"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")],
+)
+def test_a_stack_that_runs_out_of_memory_is_halved(error, monkeypatch):
     forward = Stack.forward
 
     def limited(self, x):
         if self.members > 2:
-            raise torch.OutOfMemoryError
+            raise error
         return forward(self, x)
 
     monkeypatch.setattr(Stack, "forward", limited)
@@ -89,6 +95,7 @@ def test_a_stack_that_runs_out_of_memory_is_halved(monkeypatch):
     assert [trial.result["stacked"] for trial in trials()] == [2] * 4
 
 
+@pytest.mark.slow
 def test_a_killed_stack_goes_on_from_its_checkpoints_to_the_same_table_also_after_the_grid_has_grown():
     spec = SPEC | {"set": FIXED | {"checkpoint_seconds": 0, "trainer.max_epochs": 3}}
     Path("mine.yaml").write_text(yaml.safe_dump(spec))

@@ -69,20 +69,19 @@ class CountBatches(Callback):
 
 
 @pytest.mark.parametrize(
-    ("changes", "updates"),
+    ("changes", "updates", "is_replayed"),
     [
-        ({"trainer.max_steps": 7}, 7),
-        ({"trainer.limit_train_batches": 5}, 10),
-        ({"trainer.accumulate_grad_batches": 4}, 30),
-        ({"trainer.gradient_clip_val": 0.5}, 116),
-        ({"trainer.val_check_interval": 20}, 116),
-        ({"trainer.fast_dev_run": True}, 1),
+        ({"trainer.max_steps": 7}, 7, True),
+        ({"trainer.limit_train_batches": 5}, 10, True),
+        ({"trainer.accumulate_grad_batches": 4}, 30, False),
+        ({"trainer.gradient_clip_val": 0.5}, 116, True),
+        ({"trainer.val_check_interval": 20}, 116, True),
+        ({"trainer.fast_dev_run": True}, 1, False),
     ],
 )
-def test_flags_that_count_batches_keep_their_meaning(changes, updates, capsys):
+def test_flags_that_count_batches_keep_their_meaning(changes, updates, is_replayed):
     result = train("cpu", SMALL | changes).result
-    assert (result["execution"], result["updates"]) == ("stock", updates)
-    assert f"{next(iter(changes))} works on single batches" in capsys.readouterr().err
+    assert (result["updates"], result["replayed_updates"] > 0) == (updates, is_replayed)
 
 
 @pytest.mark.parametrize(
@@ -212,7 +211,7 @@ def test_too_few_updates_and_a_useless_result_get_a_word(capsys, sample):
 @pytest.mark.parametrize(("losses", "warned"), [([2, 0.8, 40, 0.9], True), ([2, 3, 1], False), ([30, 9, 1], False)])
 def test_a_loss_that_shot_up_gets_a_word(losses, warned, sample):
     points = [{"step": step, "train/loss": loss} for step, loss in enumerate(losses)]
-    assert ("shot up to 40 near update 2" in (after_training([*points, {"test/acc": 0.8}], sample) or "")) == warned
+    assert ("shot up to 40 near update 2" in (after_training(points, 0.8, sample) or "")) == warned
 
 
 def test_adam_at_sgds_rate_gets_a_rate_to_try(capsys):

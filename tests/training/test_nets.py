@@ -8,17 +8,14 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fcnn_lightning import FashionMNISTDataModule, InputError, Run, train
-from fcnn_lightning.training.onednn import times_transposed
+from fcnn_lightning.speed.onednn import times_transposed
 
-from ..recipes import SMALL, weights
-from .tape import TapeGraph, taping
+from ..recipes import ONE_SAVE, SMALL, weights
 
 # 961 training rows: twenty whole batches, and one of a single row.
 SHORT = SMALL | {"data.val_size": 2039, "model.fused": True, "model.whitening": 0.0, "model.lr": 0.01}
-ONE_CHUNK = {"trainer.max_time": "00:00:00:00"}
 MODULES = {"relu": nn.ReLU, "leaky_relu": nn.LeakyReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
 MODULES |= {"sigmoid": nn.Sigmoid, "abs": lambda: nn.LeakyReLU(-1)}
 KINDS = list(zip(MODULES, itertools.cycle(["sgd", "adam", "adamw"]), itertools.cycle([True, False])))
@@ -30,13 +27,13 @@ def settings_for(activation, optimizer, batch_norm):
 
 
 def assert_every_path_agrees(settings, **options):
-    eager = train("cpu", settings, run_dir="eager", **options)
+    eager = train("cpu", settings | {"execution": "eager"}, run_dir="eager", **options)
     stock = train("cpu", settings | {"execution": "stock"}, run_dir="stock", **options)
-    with taping():
-        assert not train("cpu", settings | ONE_CHUNK, run_dir="graph", **options).finished
-        graph = train("cpu", settings, run_dir="graph", **options)
-    assert [run.result["execution"] for run in (eager, stock, graph)] == ["eager", "stock", "graph"]
-    assert torch.equal(weights("graph"), weights("eager")) and torch.equal(weights("stock"), weights("eager"))
+    assert not train("cpu", settings | ONE_SAVE, run_dir="replayed", **options).finished
+    replayed = train("cpu", settings, run_dir="replayed", **options)
+    assert [run.result["execution"] for run in (eager, stock, replayed)] == ["eager", "stock", "eager"]
+    assert eager.result["replayed_updates"] == 0 and replayed.result["replayed_updates"] > 10
+    assert torch.equal(weights("replayed"), weights("eager")) and torch.equal(weights("stock"), weights("eager"))
     return eager
 
 
@@ -99,36 +96,6 @@ def test_bf16_is_the_same_on_every_path_and_resumed(changes, bf16, even_rounding
     assert not torch.equal(weights(run.path), weights(train("cpu", bf16 | changes | {"trainer.precision": 32}).path))
 
 
-class Operations(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.count += op.namespace == "aten" and not op.is_view and "unsafe_view" not in op.__name__
-        return op(*args, **(kwargs or {}))
-
-
-def operations_an_update(preset, settings):
-    """As a graph would hold them."""
-    counted = Operations()
-
-    class Counting(TapeGraph):
-        def capture(self, work):
-            with counted:
-                work()
-            raise RuntimeError("counted")
-
-    with taping(Counting):
-        train(preset, settings | ONE_CHUNK)
-    return counted.count / 4
-
-
-def test_an_update_takes_at_most_40_operations_and_no_more_for_more_members(bf16):
-    small = {key: bf16[key] for key in ("data.source", "model.hidden_size", "data.batch_size", "trainer.precision")}
-    assert all(20 < operations_an_update(preset, small) <= 40 for preset in ("sprint", "a100"))
-    few, many = (operations_an_update("a100", small | {"model.members": members}) for members in (2, 8))
-    assert few == many
-
-
 class Flat(nn.Module):
     def __init__(self):
         super().__init__()
@@ -157,10 +124,9 @@ class Branching(Flat):
         return super().forward(x if x.mean() < 9 else -x)
 
 
-def test_a_net_that_cannot_be_captured_runs_eagerly_with_the_reason(capsys):
-    with taping():
-        assert train("cpu", SHORT, net=Branching).result["execution"] == "eager"
-    assert "could not be captured (not capturable" in capsys.readouterr().err
+def test_a_net_that_cannot_be_replayed_runs_as_it_is_with_the_reason(capsys):
+    assert train("cpu", SHORT, net=Branching).result["replayed_updates"] == 0
+    assert "reads a tensor's value" in capsys.readouterr().err
 
 
 @pytest.mark.gpu
@@ -176,10 +142,10 @@ def test_a_net_that_cannot_be_captured_runs_eagerly_with_the_reason(capsys):
 )
 def test_on_a_gpu_each_kind_is_replayed_resumes_and_matches_stock_lightning(changes, net):
     whole = train("a100", changes, run_dir="whole", net=net)
-    train("a100", changes | ONE_CHUNK, run_dir="cut", net=net)
+    train("a100", changes | ONE_SAVE, run_dir="cut", net=net)
     assert train("a100", changes, run_dir="cut", net=net).result["execution"] == whole.result["execution"] == "graph"
     torch.testing.assert_close(weights("cut"), weights("whole"), atol=1e-2 if net is convolutional else 0, rtol=0)
-    train("a100", changes | ONE_CHUNK | {"execution": "stock"}, run_dir="mixed", net=net)
+    train("a100", changes | ONE_SAVE | {"execution": "stock"}, run_dir="mixed", net=net)
     mixed = train("a100", changes, run_dir="mixed", net=net)
     assert mixed.result["test_accuracy"] == pytest.approx(whole.result["test_accuracy"], abs=0.02)
 
@@ -187,16 +153,16 @@ def test_on_a_gpu_each_kind_is_replayed_resumes_and_matches_stock_lightning(chan
 @pytest.mark.gpu
 def test_on_a_gpu_a_net_that_cannot_be_captured_runs_eagerly(capsys):
     assert train("a100", SHORT, net=Branching).result["execution"] == "eager"
-    assert "could not be captured" in capsys.readouterr().err
+    assert "reads a tensor's value" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="needs oneDNN")
 def test_onednns_products_train_the_same_net_up_to_rounding_on_every_path(monkeypatch):
     settings = SHORT | {"model.hidden_sizes": [512, 512], "data.batch_size": 64, "data.val_size": 1900}
-    monkeypatch.setattr("fcnn_lightning.training.onednn.beats_mkl", lambda: False)
+    monkeypatch.setattr("fcnn_lightning.speed.onednn.beats_mkl", lambda: False)
     plain = train("cpu", settings, run_dir="plain")
-    monkeypatch.setattr("fcnn_lightning.training.onednn.beats_mkl", lambda: True)
-    monkeypatch.setattr("fcnn_lightning.training.onednn.times_transposed", used := Mock(wraps=times_transposed))
+    monkeypatch.setattr("fcnn_lightning.speed.onednn.beats_mkl", lambda: True)
+    monkeypatch.setattr("fcnn_lightning.speed.onednn.times_transposed", used := Mock(wraps=times_transposed))
     run = assert_every_path_agrees(settings)
     assert used.call_count > 5 * run.result["updates"] and run.evaluate().accuracy == run.result["test_accuracy"]
     torch.testing.assert_close(weights(run.path), weights(plain.path), atol=1e-4, rtol=0)

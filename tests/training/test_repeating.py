@@ -66,7 +66,7 @@ def test_the_cards_memory_is_released_and_an_earlier_run_is_not_counted():
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="this torch has only the old switch")
 def test_a_run_works_after_torchs_newer_tf32_switch_was_used(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    monkeypatch.setattr("fcnn_lightning.training.meter.UTILIZATION_SECONDS", 0)
+    monkeypatch.setattr("fcnn_lightning.training.stopwatch.UTILIZATION_SECONDS", 0)
     run = train("t4", SMALL)
     assert run.result["execution"] == "graph" and "of the GPU's" in run.summary()
     assert any("system/gpu_utilization" in row for row in run.metrics)

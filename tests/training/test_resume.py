@@ -15,9 +15,8 @@ from fcnn_lightning import InputError, Run, RunFailed, train
 from fcnn_lightning.model.preprocess import Preprocess
 
 from ..commands import start_fit, wait_for
-from ..recipes import NOISY, SMALL, curves, flags, snapshot, weights
+from ..recipes import NOISY, ONE_SAVE, SMALL, curves, flags, snapshot, weights
 
-ONE_CHUNK = {"trainer.max_time": "00:00:00:00"}
 PATHS = {"resident": {}, "loader": {"data.resident": False, "data.num_workers": 2}}
 KILLS = int(os.environ.get("KILLS", 2))  # for each path
 
@@ -43,8 +42,8 @@ def assert_same_run(folder, whole):
 
 def assert_stops_change_nothing(settings):
     whole = train("cpu", settings, run_dir="whole")
-    sittings = next(n for n in range(1, 20) if train("cpu", settings | ONE_CHUNK, run_dir="cut").finished)
-    assert sittings >= 4
+    launches = next(n for n in range(1, 20) if train("cpu", settings | ONE_SAVE, run_dir="cut").finished)
+    assert launches >= 4
     assert_same_run("cut", whole)
 
 
@@ -57,7 +56,7 @@ def assert_stops_change_nothing(settings):
         {"trainer.max_steps": 100},
     ],
 )
-def test_a_run_stopped_after_every_chunk_ends_like_an_unbroken_one(changes):
+def test_a_run_stopped_at_every_chance_ends_like_an_unbroken_one(changes):
     assert_stops_change_nothing(NOISY | changes)
 
 
@@ -68,19 +67,19 @@ def test_resuming_is_exact_where_rounding_depends_on_the_number_of_rows(monkeypa
 
 
 @pytest.mark.usefixtures("even_rounding")
-def test_a_run_can_change_path_between_sittings():
+def test_a_run_can_change_path_between_launches():
     fused = NOISY | {"model.fused": True}
     whole = train("cpu", fused, run_dir="whole")
     for path, update in (("resident", 16), ("loader", 32), ("resident", 48)):
-        train("cpu", fused | ONE_CHUNK | PATHS[path], run_dir="cut")
+        train("cpu", fused | ONE_SAVE | PATHS[path], run_dir="cut")
         assert saved_update("cut") == update
     train("cpu", fused, run_dir="cut")
     assert_same_run("cut", whole)
 
 
-def test_a_run_can_change_precision_between_sittings(monkeypatch, capsys):
+def test_a_run_can_change_precision_between_launches(monkeypatch, capsys):
     monkeypatch.setattr("fcnn_lightning.hardware.has_native_bf16", lambda device: True)
-    train("cpu", NOISY | ONE_CHUNK | {"trainer.precision": "bf16-mixed"}, run_dir="cut")
+    train("cpu", NOISY | ONE_SAVE | {"trainer.precision": "bf16-mixed"}, run_dir="cut")
     for _ in range(2):  # the second finds it finished
         assert train("cpu", NOISY, run_dir="cut").result["precision"] == "32-true"
     assert "Changed from here on: trainer.precision" in capsys.readouterr().err
@@ -131,7 +130,7 @@ def test_a_run_that_lacks_only_its_result_finishes():
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS, errno.EACCES])
 def test_a_failing_disk_keeps_the_previous_checkpoint(code, monkeypatch):
-    train("cpu", NOISY | ONE_CHUNK, run_dir="run")
+    train("cpu", NOISY | ONE_SAVE, run_dir="run")
     before = Path("run/last.ckpt").read_bytes()
 
     def refuse(descriptor):
@@ -147,7 +146,7 @@ def test_a_failing_disk_keeps_the_previous_checkpoint(code, monkeypatch):
 
 @pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b[:99_999] + b"\xff" * 9 + b[100_008:]])
 def test_a_damaged_checkpoint_is_named_and_kept(damage):
-    train("cpu", NOISY | ONE_CHUNK, run_dir="run")
+    train("cpu", NOISY | ONE_SAVE, run_dir="run")
     Path("run/last.ckpt").write_bytes(damage(Path("run/last.ckpt").read_bytes()))
     before = snapshot("run")
     with pytest.raises(InputError, match=r"run/last\.ckpt is damaged"):
@@ -171,7 +170,7 @@ def test_ckpt_path_applies_a_change_or_refuses_it():
         train("cpu", onward | {"model.lr": 0.3, "trainer.max_epochs": 2})
 
 
-def test_a_users_checkpoint_from_inside_a_chunk_resumes_exactly():
+def test_a_users_checkpoint_from_any_batch_resumes_exactly():
     fused = NOISY | {"model.fused": True, "model.dropout": 0}
     whole = train("cpu", fused, callbacks=[ModelCheckpoint("mine", "{step}", every_n_train_steps=21, save_top_k=-1)])
     assert torch.equal(weights(train("cpu", fused | {"ckpt_path": "mine/step=21.ckpt"}).path), weights(whole.path))

@@ -1,0 +1,55 @@
+"""What a launch tells the user when it is stopped, or fails."""
+
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from ..errors import Diverged, InputError, Interrupted, OutOfMemory, RunFailed
+from .home import Home
+from .plan import Plan
+from .stopping import OUT_OF_TIME, Paused, Stopping
+
+# torch and Lightning give these no error type of their own, so their words are all that we can go by.
+OUT_OF_MEMORY = (
+    "can't allocate memory",
+    "not enough memory",
+    "CUDA error: out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+)
+WRONG_FLAG = ("`val_check_interval`", "Early stopping")
+
+
+@contextmanager
+def explaining_failures(homes: Sequence[Home], plan: Plan, stopping: Stopping) -> Iterator[None]:
+    where = homes[0].folder if len(homes) == 1 else homes[0].folder.parent
+    try:
+        yield
+    except Paused as pause:
+        if pause.reason != OUT_OF_TIME:
+            raise Interrupted(f"Stopped, and saved in {where}. Run it again to resume.", pause.reason) from None
+    except (MisconfigurationException, ValueError, RuntimeError, MemoryError) as error:
+        explained = explain(error)
+        if plan.hardware.is_first and isinstance(explained, InputError | RunFailed) and not isinstance(error, Diverged):
+            for home in homes:
+                with suppress(OSError):
+                    home.vacate()
+        if explained is error:
+            raise
+        traceback.clear_frames(error.__traceback__)  # which would keep the memory that ran out
+        raise explained from error
+    if stopping.signal:
+        raise Interrupted(f"Interrupted, but what was training in {where} is finished.", stopping.signal)
+
+
+def explain(error: Exception) -> Exception:
+    """Turn the failures that a setting causes, but that show only once training starts, into advice."""
+    text = str(error).strip()
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(words in text for words in OUT_OF_MEMORY):
+        advice = "Lower data.batch_size, model.hidden_size or model.members, or set data.resident to false."
+        return OutOfMemory(f"out of memory. {advice} In a notebook, restarting the runtime frees memory too.")
+    if isinstance(error, MisconfigurationException) or text.startswith(WRONG_FLAG):
+        return InputError(f"trainer: {text}")
+    return error

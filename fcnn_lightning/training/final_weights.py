@@ -1,0 +1,63 @@
+"""Which weights become the run's model: the last, or with `final_weights: best` those that validated best."""
+
+from typing import Any
+
+from lightning import Callback
+from torch import Tensor, nn
+
+from ..runs.folder import checksum
+from .recorder import Recorder
+
+
+class FinalWeights(Callback):
+    """It comes after the recorder, and reads the accuracy that the recorder has noted."""
+
+    def __init__(self, recorder: Recorder, keeps_best: bool, has_own_hooks: bool) -> None:
+        self.recorder, self.keeps_best, self.has_own_hooks = recorder, keeps_best, has_own_hooks
+        self.best: dict[str, Any] = {}  # epoch (counted from 1), accuracy, the members' accuracies, and weights
+        self.last_weights: dict[str, Tensor] = {}  # of a finished run whose model is the best, for `extend`
+        self.validated_checksum: int | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "last_weights": self.last_weights} if self.best else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.best = state_dict["best"] if self.keeps_best else {}
+        self.last_weights = state_dict["last_weights"]
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        """Training goes on from the last weights, which are those that the optimizer's state belongs to."""
+        if self.last_weights:
+            pl_module.load_state_dict(self.last_weights)
+            self.last_weights = {}
+
+    def on_validation_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, *_: Any) -> None:
+        if batch_idx == 0 and self.has_own_hooks:
+            self.validated_checksum = checksum(pl_module.net.state_dict())
+
+    def have_changed_since_validation(self, module: Any) -> bool:
+        """As they have if a callback prunes them at the epoch's end."""
+        return self.validated_checksum not in (None, checksum(module.net.state_dict()))
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if not self.keeps_best or trainer.sanity_checking:
+            return
+        point = self.recorder.histories[0].validation_at(trainer.global_step)
+        if point and point["val/acc"] > self.best.get("accuracy", -1):
+            self.best = {
+                "epoch": int(point["epoch"]) + 1,
+                "accuracy": point["val/acc"],
+                "members": self.recorder.member_accuracies.get("val"),
+                "weights": copy_of_weights(pl_module),
+            }
+
+    def put_into(self, module: nn.Module) -> None:
+        if self.best and not self.last_weights:
+            self.last_weights = copy_of_weights(module)
+            module.load_state_dict(self.best["weights"])
+            if self.best["members"]:
+                self.recorder.member_accuracies["val"] = self.best["members"]
+
+
+def copy_of_weights(module: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}

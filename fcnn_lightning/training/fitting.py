@@ -1,0 +1,122 @@
+"""One launch of a run, or of a stack of trials: the module, the callbacks and the Trainer, built and run.
+
+A single run is a list of one.
+"""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback
+
+from ..data.datamodule import FashionMNISTDataModule
+from ..data.images import ImageSet
+from ..hardware import reset_peak_memory, tf32, total_memory
+from ..model.assembly import layer_weights
+from ..model.classifier import FCNNClassifier
+from ..speed.onednn import using_onednn
+from ..speed.randomness import keeping_random_state, seed_generators
+from .checkpoints import Checkpoints
+from .final_weights import FinalWeights
+from .histograms import Histograms
+from .history import MetricHistory
+from .home import Home
+from .logger import FolderLogger
+from .own_callbacks import noting_changes
+from .plan import Plan
+from .progress import Progress
+from .recorder import Recorder
+from .reseeding import Reseeding
+from .result import describe_machine, write_results
+from .stacking import StackIO
+from .stopping import Stopping
+from .stopwatch import Stopwatch, training_flops
+from .trainer import budget, make_trainer
+from .trials import make_trials
+from .validation_points import ValidationPoints
+
+BYTES_PER_WEIGHT = 12  # the weight, its gradient and its momentum
+
+
+def run_training(
+    plan: Plan,
+    data: FashionMNISTDataModule,
+    homes: Sequence[Home],
+    start: Path | None,
+    stopping: Stopping,
+    verbose: bool,
+) -> None:
+    """Train from the checkpoint `start`, if any. Then score the test set, and write each result."""
+    settings, device, is_stack = plan.settings, plan.hardware.device, len(homes) > 1
+    stopping.deadline = min(stopping.deadline, time.monotonic() + budget(plan))
+    started, memory_before = time.perf_counter(), reset_peak_memory(device)
+
+    with ExitStack() as context:
+        context.enter_context(keeping_random_state())
+        seed_generators(homes[0].settings["seed_everything"], device)
+        model = make_model(plan, homes, data.images)
+
+        flops = training_flops(model.net, data.images.image_shape) / len(homes)
+        histories = [MetricHistory(home, plan.hardware.is_first) for home in homes]
+        stopwatch = Stopwatch(device, len(homes), flops, started)
+        recorder = Recorder(plan.timetable, histories, stopwatch, partial(describe_machine, plan, memory_before))
+        checkpoints = Checkpoints(homes[0], recorder, stopping)
+        final_weights = FinalWeights(recorder, settings["final_weights"] == "best", plan.has_own_hooks)
+        logger = None if is_stack else FolderLogger(histories[0], recorder.note)
+
+        ours: list[Callback] = [recorder, ValidationPoints(recorder), checkpoints, final_weights]
+        if plan.draws_at_random:
+            ours.append(Reseeding(plan.timetable))
+        if settings["histograms"] and logger:
+            ours.append(Histograms(recorder, logger))
+        if verbose:
+            ours.append(Progress(recorder, plan.options.get("enable_progress_bar", True)))
+        trainer = make_trainer(plan, homes[0].folder, ours, logger, StackIO(histories) if is_stack else None)
+
+        # What the user keeps, a callback or a traceback, must not keep the GPU's memory.
+        context.callback(data.release)
+        context.enter_context(noting_changes(plan.options["callbacks"]))
+        context.enter_context(stopping.listening())
+        # Plain fp32 under stock Lightning stays plain: that is what the naive and baseline presets stand for.
+        context.enter_context(tf32(device, wanted=not plan.stock_reason or plan.hardware.precision != "32-true"))
+        if plan.uses_onednn:
+            context.enter_context(using_onednn(model.net))
+
+        trainer.fit(model, datamodule=data, ckpt_path=start)
+        if needs_a_last_validation(trainer, histories, final_weights):
+            trainer.validate(model, datamodule=data, verbose=False)
+        final_weights.put_into(model)
+        if not (checkpoints.finished and start == checkpoints.path):
+            checkpoints.save_finished(trainer)
+        figures = stopwatch.figures() | recorder.machine()
+        trainer.test(model, datamodule=data, verbose=False)
+        recorder.write()
+
+    if plan.hardware.is_first:
+        write_results(trainer, recorder, figures, final_weights.best)
+
+
+def make_model(plan: Plan, homes: Sequence[Home], images: ImageSet) -> FCNNClassifier:
+    each = [home.settings.for_model(images) for home in homes]
+    weights = sum(layer_weights(each[0])) * each[0]["members"] * len(homes)
+    if plan.settings.net is None and BYTES_PER_WEIGHT * weights > total_memory(plan.hardware.device):
+        raise MemoryError  # before the system kills the process for trying
+    if len(homes) > 1:
+        model: FCNNClassifier = make_trials(each, [home.settings["seed_everything"] for home in homes])
+    else:
+        model = (plan.settings.module or FCNNClassifier)(**each[0], net=plan.settings.net)
+    # `log` costs more than a small update, so it is only for callbacks that may monitor the batches' loss.
+    model.batch_logging = {"logger": False} if plan.has_own_hooks else None
+    return model
+
+
+def needs_a_last_validation(trainer: Any, histories: Sequence[MetricHistory], final_weights: FinalWeights) -> bool:
+    """An interval or max_steps can end training between two validations."""
+    if not (len(trainer.datamodule.rows.val) and trainer.limit_val_batches):
+        return False
+    sound = next(history for history in histories if not history.failure)
+    is_validated = sound.validated(trainer.global_step) is not None
+    return not is_validated or final_weights.have_changed_since_validation(trainer.lightning_module)

@@ -1,0 +1,32 @@
+"""Dropout and other random draws that a resumed run repeats exactly, though no random state is stored."""
+
+from typing import Any
+
+from lightning import Callback
+
+from ..speed.randomness import seed_generators
+from .timetable import Timetable
+
+
+class Reseeding(Callback):
+    """Before each batch at which the run could be saved, the generators are seeded from the run's position."""
+
+    def __init__(self, timetable: Timetable) -> None:
+        self.timetable = timetable
+        self.seeded_at: int | None = None
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self.timetable.may_save_before(batch_idx):
+            self.seed(trainer)
+
+    def on_skipped_batch(self, trainer: Any, outputs: Any, batch_idx: int) -> None:
+        if self.timetable.may_save_before(batch_idx + 1):  # now, so that the next batch can be skipped too
+            self.seed(trainer)
+
+    def needs_batch(self, trainer: Any, batch_idx: int) -> bool:
+        return self.timetable.may_save_before(batch_idx) and self.seeded_at != trainer.global_step
+
+    def seed(self, trainer: Any) -> None:
+        self.seeded_at = trainer.global_step
+        seed = hash((trainer.datamodule.seed, trainer.global_rank, trainer.global_step))
+        seed_generators(seed, trainer.strategy.root_device)

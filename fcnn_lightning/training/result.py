@@ -1,0 +1,62 @@
+"""result.json."""
+
+from typing import Any
+
+from torch import nn
+
+from ..hardware import device_name, peak_memory, total_memory, versions
+from ..runs.folder import FORMAT, RESULT, checksum
+from ..storage import write_json
+from .advice import after_training
+from .plan import Plan
+from .recorder import Recorder
+from .stacking import member_of
+
+
+def write_results(trainer: Any, recorder: Recorder, figures: dict[str, Any], best: dict[str, Any]) -> None:
+    """One for each trial that has not diverged. `best` is the epoch whose weights are the model, if not the last."""
+    model, images, trials = trainer.lightning_module, trainer.datamodule.images, len(recorder.histories)
+    weights = model.net.state_dict()
+    parameters = sum(weight.numel() for weight in model.parameters() if not nn.parameter.is_lazy(weight))
+    for number, history in enumerate(recorder.histories):
+        if history.failure:
+            continue
+        test_accuracy = next(point["test/acc"] for point in reversed(history.points) if "test/acc" in point)
+        result = {
+            "format": FORMAT,
+            "dataset": images.name,
+            **figures,
+            "updates": trainer.global_step,
+            "parameters": parameters // trials,
+            "val_accuracy": best["accuracy"] if best else history.validated(trainer.global_step),
+            **({"best_epoch": best["epoch"]} if best else {}),
+            "test_accuracy": test_accuracy,
+            "test_count": int(trainer.callback_metrics["test/count"]),
+            **{f"member_{stage}_accuracies": each for stage, each in recorder.member_accuracies.items() if each},
+            "warning": after_training(history.points, test_accuracy, images),
+            "versions": versions(),
+            "checksum": checksum(member_of(weights, number) if trials > 1 else weights),
+        }
+        write_json(history.home.folder / RESULT, result)
+
+
+def describe_machine(plan: Plan, memory_before: int, trainer: Any) -> dict[str, Any]:
+    hardware, device = plan.hardware, plan.hardware.device
+    return {
+        "device": device.type,
+        "device_name": device_name(device),
+        "processes": hardware.ranks,
+        "precision": hardware.precision,
+        "execution": execution_of(plan, trainer),
+        "replayed_updates": 0 if plan.stock_reason else trainer.replayed_updates,
+        "fallback": hardware.fallback,
+        "peak_memory_bytes": peak_memory(device) - memory_before,
+        "total_memory_bytes": total_memory(device),
+    }
+
+
+def execution_of(plan: Plan, trainer: Any) -> str:
+    """A replay on a CPU counts as eager: its kernels are launched one by one."""
+    if plan.stock_reason or trainer.leaves_updates_to_lightning:
+        return "stock"
+    return "graph" if trainer.uses_a_cuda_graph else "eager"

@@ -1,0 +1,120 @@
+"""A stack whose members are separate runs, each with its own seed, learning rate, weight decay and label smoothing."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..model.classifier import FCNNClassifier
+
+MAY_DIFFER = ("lr", "weight_decay", "label_smoothing")
+
+
+class Trials(FCNNClassifier):
+    """Trials that differ at most in their seeds and label smoothing. One optimizer serves them as it is."""
+
+    smoothings: Tensor  # (members, 1, 1)
+
+    def __init__(self, each: Sequence[Mapping[str, Any]], seeds: list[int], **changes: Any) -> None:
+        self.each, self.seeds = each, seeds
+        super().__init__(**{**each[0], **changes})
+        self.register_buffer("smoothings", self.of_each("label_smoothing").view(-1, 1, 1), persistent=False)
+
+    def of_each(self, name: str) -> Tensor:
+        return torch.tensor([float(settings[name]) for settings in self.each])
+
+    def member_seeds(self, first: int) -> list[int]:
+        return self.seeds
+
+    @property
+    def _smoothing(self) -> Tensor:
+        return self.smoothings
+
+    def trial_rates(self) -> list[float]:
+        return [self.trainer.optimizers[0].param_groups[0]["lr"]] * len(self.each)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """The parameter groups come from the first trial's own checkpoint."""
+        super().on_load_checkpoint(checkpoint)
+        for group in checkpoint["optimizer_states"][0]["param_groups"]:
+            group["weight_decay"] = self.hparams.weight_decay
+
+
+class TrialsWithOwnRates(Trials):
+    """torch's optimizers take one learning rate, but their step is proportional to it.
+
+    So the optimizer makes the whole step for the learning rate 1, and each member keeps its own fraction of that step.
+    """
+
+    peaks: Tensor  # (members,)
+    decays: Tensor  # (members,)
+    progress: Tensor  # the schedule's factor for the coming update
+
+    def __init__(self, each: Sequence[Mapping[str, Any]], seeds: list[int]) -> None:
+        super().__init__(each, seeds, lr=1.0, weight_decay=0.0)
+        self.register_buffer("peaks", self.of_each("lr"), persistent=False)
+        self.register_buffer("decays", self.of_each("weight_decay"), persistent=False)
+        self.register_buffer("progress", torch.zeros(()), persistent=False)
+        self.has_decay = bool(self.decays.any())
+
+    def on_train_start(self) -> None:
+        for group, multiple in zip(self.trainer.optimizers[0].param_groups, (1.0, self.hparams.output_lr)):
+            group["lr"] = multiple  # a checkpoint has the first trial's
+        super().on_train_start()
+
+    def set_rates(self, update: int) -> None:
+        self.progress.fill_(self.learning_rate(update))
+
+    def trial_rates(self) -> list[float]:
+        factor = self.learning_rate(self.global_step - 1)
+        return [settings["lr"] * factor for settings in self.each]
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        optimizer = super().configure_optimizers()
+        self.weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        self.weights_before = [torch.empty_like(weight) for weight in self.weights]
+        optimizer.register_step_pre_hook(self.remember_weights)
+        optimizer.register_step_post_hook(self.keep_own_fractions)
+        if self.has_decay and self.hparams.optimizer != "adamw":
+            for weight in self.weights:
+                weight.register_post_accumulate_grad_hook(partial(add_decay_to_gradient, self.decays))
+        return optimizer
+
+    @torch.no_grad()
+    def remember_weights(self, *_: Any) -> None:
+        torch._foreach_copy_(self.weights_before, self.weights)
+
+    @torch.no_grad()
+    def keep_own_fractions(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        rates = self.peaks * self.progress
+        before = dict(zip(self.weights, self.weights_before))
+        for group, multiple in zip(optimizer.param_groups, (1.0, self.hparams.output_lr)):
+            for weight in group["params"]:
+                if self.has_decay and self.hparams.optimizer == "adamw":  # whose decay bypasses the gradient
+                    weight.addcmul_(before[weight], by_member(self.decays, weight), value=-multiple)
+                torch.lerp(before[weight], weight, by_member(rates, weight), out=weight)
+
+
+def add_decay_to_gradient(decays: Tensor, weight: Tensor) -> None:
+    assert weight.grad is not None
+    weight.grad.addcmul_(weight.detach(), by_member(decays, weight))
+
+
+def by_member(values: Tensor, like: Tensor) -> Tensor:
+    """From (members,) to (members, 1, ...)."""
+    return values.view(-1, *[1] * (like.ndim - 1))
+
+
+def make_trials(each: Sequence[Mapping[str, Any]], seeds: list[int]) -> Trials:
+    share_rates = len({(settings["lr"], settings["weight_decay"]) for settings in each}) == 1
+    return Trials(each, seeds) if share_rates else TrialsWithOwnRates(each, seeds)
+
+
+def learning_rates(trainer: Any) -> list[float]:
+    """Of the update that has just been made, for each trial."""
+    module = trainer.lightning_module
+    if isinstance(module, Trials):
+        return module.trial_rates()
+    return [float(trainer.optimizers[0].param_groups[0]["lr"])]

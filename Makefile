@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench gpu
+.PHONY: run test test-slow lint bench gpu
 
 run: .venv/installed
 	$(BIN)/python -m fcnn_lightning.fit --config configs/a100.yaml $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: .venv/installed-dev
+	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -21,7 +24,7 @@ bench: .venv/installed
 gpu: .venv/installed-dev
 	rm -f bench/gpu-tests.xml
 	-$(BIN)/python -m pytest -m gpu --junitxml bench/gpu-tests.xml $(ARGS)
-	$(BIN)/python -m fcnn_lightning.benchmark.checkup bench/gpu-tests.xml
+	$(BIN)/python tools/checkup.py bench/gpu-tests.xml
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -18,10 +18,11 @@ from ..hardware import has_native_bf16
 from ..settings.parsing import from_python
 from ..training.launch import launch
 from . import peers
+from .floor import matrix_products
 
 NAIVE_ROWS = 300
 MEMBERS, STACK_SIZE = (1, 4, 16, 64), 64
-OURS = "fused SGD, in chunks"  # the rung that does the same work as the peers: fp32, no graph
+OURS = "replayed updates"  # the rung that does the same work as the peers, in fp32
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,8 @@ def contenders(images: ImageSet, rows: int, device: torch.device, epochs: int) -
     ) -> Contender:
         def measure() -> float:
             result = short_run(images, rows, preset, changes | {"trainer.max_epochs": epochs})
-            if changes.get("execution") == "auto" and result["execution"] != "graph":
-                raise RunFailed("no graph was replayed")
+            if changes.get("execution") == "auto" and not result["replayed_updates"]:
+                raise RunFailed("no update was replayed")
             return result["epoch_seconds"][-1]
 
         return Contender("ladder", name, rows, measure, lacking)
@@ -59,22 +60,21 @@ def contenders(images: ImageSet, rows: int, device: torch.device, epochs: int) -
         return Contender("peers", name, rows, partial(measure, images.train[:rows], device, epochs), lacking)
 
     resident = {"data.resident": True, "execution": "stock"}
-    fused = resident | {"execution": "eager"}
-    mixed = fused | ({"trainer.precision": "bf16-mixed"} if has_native_bf16(device) else {})
+    replayed = resident | {"execution": "auto"}
+    lacks_bf16 = None if has_native_bf16(device) else "needs native bf16"
     return [
         rung("naive", "naive", {}, rows=min(rows, NAIVE_ROWS)),
         rung("baseline", "baseline", {}),
         rung("resident data", "baseline", resident),
-        rung(OURS, "baseline", fused),
-        rung("mixed precision", "baseline", mixed, None if has_native_bf16(device) else "needs native bf16"),
-        rung(
-            "graph replay", "baseline", mixed | {"execution": "auto"}, None if device.type == "cuda" else "needs a GPU"
-        ),
+        rung("fused SGD, fewer Lightning steps", "baseline", resident | {"execution": "eager"}),
+        rung(OURS, "baseline", replayed),
+        rung("mixed precision", "baseline", replayed | {"trainer.precision": "bf16-mixed"}, lacks_bf16),
         peer("torch loop, DataLoader", peers.loader_loop),
         peer("stock Lightning, DataLoader", peers.stock_lightning),
         peer("torch loop, resident, fused", peers.resident_loop),
         peer("JAX, one jitted scan", peers.jax_scan, None if find_spec("jax") else "JAX is not installed"),
-        peer("floor: matrix products alone", peers.matrix_products),
+        peer("floor: matrix products alone", partial(matrix_products, dtype=torch.float32)),
+        peer("floor in bf16", partial(matrix_products, dtype=torch.bfloat16), lacks_bf16),
     ]
 
 

@@ -8,20 +8,10 @@ from itertools import pairwise
 from typing import Any
 
 
-def epoch_seconds(
-    rows: Any, epochs: int, batch: int, lr: float, momentum: float, sizes: list[int], members: int
-) -> float:
-    """An epoch as one jitted scan, with vmap over the members if there are several. Compiling is left out."""
+def epoch_function(lr: float, momentum: float) -> Any:
+    """From (weights, velocities), the samples of each batch, and the data, to (weights, velocities)."""
     import jax
     import jax.numpy as jnp
-
-    count = len(rows["labels"])
-    images, labels = jnp.asarray(rows["images"].reshape(count, -1)) / 127.5 - 1, jnp.asarray(rows["labels"])
-
-    def start(key: Any) -> Any:
-        weights = [(jax.random.uniform(key, (i, o), minval=-1) / i**0.5, jnp.zeros(o)) for i, o in pairwise(sizes)]
-        order = jax.random.permutation(key, count)[: count // batch * batch].reshape(-1, batch)
-        return (weights, jax.tree.map(jnp.zeros_like, weights)), order
 
     def loss(weights: Any, x: Any, y: Any) -> Any:
         for matrix, bias in weights[:-1]:
@@ -38,6 +28,25 @@ def epoch_seconds(
 
         return jax.lax.scan(update, state, order)[0]
 
+    return epoch
+
+
+def epoch_seconds(
+    rows: Any, epochs: int, batch: int, lr: float, momentum: float, sizes: list[int], members: int
+) -> float:
+    """An epoch as one jitted scan, with vmap over the members if there are several. Compiling is left out."""
+    import jax
+    import jax.numpy as jnp
+
+    count = len(rows["labels"])
+    images, labels = jnp.asarray(rows["images"].reshape(count, -1)) / 127.5 - 1, jnp.asarray(rows["labels"])
+
+    def start(key: Any) -> Any:
+        weights = [(jax.random.uniform(key, (i, o), minval=-1) / i**0.5, jnp.zeros(o)) for i, o in pairwise(sizes)]
+        order = jax.random.permutation(key, count)[: count // batch * batch].reshape(-1, batch)
+        return (weights, jax.tree.map(jnp.zeros_like, weights)), order
+
+    epoch = epoch_function(lr, momentum)
     keys = jax.random.split(jax.random.key(0), members)
     state, order = jax.vmap(start)(keys) if members > 1 else start(keys[0])
     each = jax.vmap(epoch, (0, 0, None, None)) if members > 1 else epoch

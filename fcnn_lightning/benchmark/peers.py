@@ -26,8 +26,6 @@ from torchvision.transforms import Compose, Normalize, ToTensor
 from ..data.images import Split
 from ..errors import RunFailed
 from ..hardware import synchronize, tf32
-from ..speed.cuda_graph import CudaGraph
-from ..speed.onednn import beats_mkl, times_transposed
 from ..training.progress import quiet_lightning
 
 BATCH, LR, MOMENTUM, WORKERS = 128, 0.01, 0.9, 4
@@ -144,30 +142,3 @@ def in_jax(name: str, split: Split, device: torch.device, test: Split | None = N
 def jax_scan(split: Split, device: torch.device, epochs: int, **changes: Any) -> float:
     work = {"epochs": epochs, "batch": BATCH, "lr": LR, "momentum": MOMENTUM, "sizes": SIZES, "members": 1}
     return in_jax("epoch_seconds", split, device, None, **work | changes)
-
-
-def matrix_products(split: Split, device: torch.device, epochs: int) -> float:
-    """The floor: an update's eight products, by the library that we use, into old buffers where it can."""
-    values = [torch.randn(BATCH, size, device=device) for size in SIZES]
-    weights = [torch.randn(outputs, inputs, device=device) for inputs, outputs in pairwise(SIZES)]
-    products = [(values[n], weight.T) for n, weight in enumerate(weights)]
-    for n in reversed(range(len(weights))):
-        products += [(values[n + 1].T, values[n])] + [(values[n + 1], weights[n])] * (n > 0)
-    results = [a @ b for a, b in products]
-    updates = -(-len(split) // BATCH)
-
-    def multiply(a: torch.Tensor, b: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-        is_hidden = min(*a.shape, *b.shape) > SIZES[-1]
-        return times_transposed(a, b.T) if is_hidden and a.is_cpu and beats_mkl() else torch.mm(a, b, out=result)
-
-    def update() -> Any:
-        return [multiply(a, b, result) for (a, b), result in zip(products, results)]
-
-    with tf32(device):
-        step: Callable[[], object] = update
-        if device.type == "cuda":  # or launching the products would take longer than computing them
-            (graph := CudaGraph(device)).warm_up(update)
-            graph.capture(update)
-            step = graph.replay
-        seconds = last_epoch_seconds(lambda: [step() for _ in range(updates)], device, epochs)
-    return seconds * len(split) / (updates * BATCH)

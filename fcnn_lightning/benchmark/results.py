@@ -86,7 +86,7 @@ class Benchmark:
 
 
 def epoch_table(figures: dict[str, Any]) -> str:
-    ours = next(entry["median"] for entry in figures["epochs"] if entry["name"] == OURS)
+    ours = {entry["name"]: entry["median"] for entry in figures["epochs"]}.get(OURS)
     rows = [[f"An epoch of {figures['epoch_images']:,} images", "median s", "range", "ratio", ""]]
     for entry in figures["epochs"]:
         name = f"{entry['group']}: {entry['name']}"

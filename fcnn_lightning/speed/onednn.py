@@ -13,11 +13,14 @@ from ..hardware import device_name
 LEAST_WEIGHTS, LEAST_BATCH = 2**18, 64  # a smaller product does not repay oneDNN's set-up
 
 
+def has_onednn() -> bool:
+    return torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
 @cache
 def beats_mkl() -> bool:
-    is_there = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return is_there and has_avx512 and "AMD" in device_name(torch.device("cpu"))
+    return has_onednn() and has_avx512 and "AMD" in device_name(torch.device("cpu"))
 
 
 def onednn_pays(largest_layer: int, batch_size: int) -> bool:

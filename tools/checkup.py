@@ -1,4 +1,4 @@
-"""The end of `make gpu`: the tests' outcome and a short benchmark, as one table to paste into a bug report."""
+"""The end of `make gpu`: the tests' outcome and a short benchmark, as tables to paste into a bug report."""
 
 import sys
 import tempfile
@@ -8,21 +8,24 @@ from xml.etree import ElementTree
 import torch
 from tabulate import tabulate
 
-from ..api import Run
-from ..console import hushed, run_command
-from ..errors import InputError, RunFailed
-from ..hardware import device_name, versions
-from ..settings.parsing import from_python
-from ..training.launch import launch
+from fcnn_lightning.api import Run
+from fcnn_lightning.benchmark.trainers import compare_trainers, trainers_table
+from fcnn_lightning.console import hushed, run_command
+from fcnn_lightning.data.sources import load_source
+from fcnn_lightning.errors import InputError, RunFailed
+from fcnn_lightning.hardware import device_name, versions
+from fcnn_lightning.settings.parsing import from_python
+from fcnn_lightning.training.launch import launch
 
 RUNS: dict[str, tuple[str, dict[str, object]]] = {
     "a100, first in the process": ("a100", {}),
     "a100": ("a100", {}),
-    "a100, no graph": ("a100", {"execution": "eager"}),
+    "a100, no replay": ("a100", {"execution": "eager"}),
     "a100, stock Lightning": ("a100", {"execution": "stock"}),
     "a100, 32 members": ("a100", {"model.members": 32}),
     "sprint": ("sprint", {}),
 }
+MODULE_SAMPLES = 32_000
 
 
 def test_rows(report: Path) -> tuple[list[list[str]], bool]:
@@ -62,6 +65,10 @@ def main() -> int:
     rows.append(["CPU", device_name(torch.device("cpu"))])
     rows.append(["versions", ", ".join(f"{name} {version}" for name, version in versions().items())])
     print(tabulate(rows, ["item", "result"], "github"))
+    if torch.cuda.is_available():
+        samples = load_source("fashion-mnist").train[:MODULE_SAMPLES]
+        print()
+        print(trainers_table(compare_trainers(samples, torch.device("cuda", 0), rounds=3, compiles=True)))
     return 0 if is_well else 1
 
 

@@ -12,6 +12,7 @@ def test_it_is_short_and_borrows_only_the_data():
     assert re.findall(r"^(?:from|import) ((?:\.|fcnn)\S*)", source, re.MULTILINE) == ["fcnn_lightning.data.sources"]
 
 
+@pytest.mark.slow
 @pytest.mark.full_data
 def test_it_reaches_about_90_percent(capsys):
     minimal.main()

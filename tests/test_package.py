@@ -31,6 +31,7 @@ FLOORS = [
 ]
 
 
+@pytest.mark.slow
 def test_a_built_wheel_trains_a_preset_from_any_folder():
     assert python("-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", ROOT).returncode == 0
     with zipfile.ZipFile(next(Path("dist").glob("*.whl"))) as wheel:
@@ -81,6 +82,7 @@ def test_imports_point_down_and_make_no_circle():
     graphlib.TopologicalSorter(graph).prepare()  # raises on a circle
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_work(sample):
     put("shoe.jpg", png(sample.test.images[0].numpy()))
     commands = re.findall(r"^python -m fcnn_lightning\.(\w+) ([^#\n]*)", (ROOT / "README.md").read_text(), re.MULTILINE)

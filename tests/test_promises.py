@@ -97,6 +97,7 @@ def test_a_finished_run_of_format_1_opens_whole_and_is_left_as_it_is(name, store
     assert snapshot(stored / name) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefix", ["", "waves-", "decay-", "ensemble-"])
 def test_an_interrupted_run_of_format_1_resumes_to_the_weights_that_its_release_reached(prefix, stored, monkeypatch):
     monkeypatch.setattr(hardware, "has_native_bf16", lambda device: False)  # that release ran bf16-mixed in fp32
@@ -117,6 +118,7 @@ def test_a_run_that_began_in_fp32_for_want_of_bf16_goes_on_in_it(stored, monkeyp
     torch.testing.assert_close(weights(folder), weights(finished), atol=0.05, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_sweep_of_format_1_needs_no_new_trial(stored):
     (trial,) = (path for path in (stored / "sweep").iterdir() if path.is_dir())
     before = snapshot(trial)

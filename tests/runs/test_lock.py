@@ -31,6 +31,7 @@ def hold(folder, has_locks):
         time.sleep(100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_locks", [True, False])
 def test_a_live_owner_keeps_others_out_and_a_dead_one_does_not(has_locks, tmp_path):
     (owner := forks.Process(target=hold, args=(tmp_path, has_locks), daemon=True)).start()

@@ -88,6 +88,7 @@ def test_real_pictures_keep_their_predictions(save, share, run, known):
     assert np.mean(np.equal(labels(run, "."), known[1])) >= share
 
 
+@pytest.mark.slow
 @pytest.mark.full_data
 def test_the_quick_recipe_keeps_its_predictions_of_enlarged_inverted_jpegs():
     run = train("cpu", {"data.download": False})

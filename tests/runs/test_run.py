@@ -78,6 +78,7 @@ logits, names = session.run(None, {"pixels": pixels})[0], session.get_modelmeta(
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", LOADERS)
 def test_an_export_runs_without_the_package(format, run, sample):
     assert call("export", run.path, "--format", format, "--output", f"model.{format}")[0] == 0

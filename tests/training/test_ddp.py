@@ -9,6 +9,7 @@ from ..recipes import NOISY, SMALL, flags, weights
 FIT = ("-m", "fcnn_lightning.fit", "--config=cpu", "--run_dir=ranks")
 
 
+@pytest.mark.slow
 def test_two_ranks_under_torchrun_match_one():
     settings = SMALL | {"data.flip": 0.5, "data.batch_size": 47, "trainer.max_epochs": 1, "data.resident": False}
     done = torchrun(*FIT, *flags(settings))
@@ -24,6 +25,7 @@ def test_two_ranks_under_torchrun_match_one():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.full_data
 def test_three_ranks_score_each_test_image_once_and_survive_a_batch_of_one_row():
     settings = SMALL | {"data.source": "fashion-mnist", "data.val_size": 60_000 - 481, "trainer.max_epochs": 1}
@@ -35,6 +37,7 @@ def test_three_ranks_score_each_test_image_once_and_survive_a_batch_of_one_row()
     torch.testing.assert_close(weights("ranks"), weights(train("cpu", settings).path), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_to_the_same_weights():
     command = (*FIT, *flags(NOISY), "--trainer.devices=2")
     assert "not finished" in python(*command, "--trainer.max_time=00:00:00:00").stdout

@@ -17,6 +17,7 @@ RICH = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{"model.patterns": 20}, RICH])
 def test_an_ensemble_is_the_mean_probability_of_the_runs_of_its_seeds(changes, sample):
     run = assert_every_path_agrees(BASE | changes | {"model.members": 3})
@@ -30,6 +31,7 @@ def test_an_ensemble_is_the_mean_probability_of_the_runs_of_its_seeds(changes, s
     assert run.result["parameters"] == 3 * alone[0].result["parameters"] and "members    3" in run.summary()
 
 
+@pytest.mark.slow
 def test_an_ensemble_gets_the_same_batches_through_a_data_loader():
     settings = BASE | RICH | {"model.members": 2, "data.val_size": 2500}
     train("cpu", settings | {"data.resident": False, "data.num_workers": 0}, run_dir="loader")

@@ -19,6 +19,7 @@ from ..commands import call, python
 from ..recipes import NOISY, SMALL, curves, flags, snapshot, weights
 
 
+@pytest.mark.slow
 def test_the_command_shows_an_opening_epochs_and_a_summary_and_nothing_else():
     done = python("-m", "fcnn_lightning.fit", "--config", "cpu", *flags(SMALL))
     assert done.returncode == 0
@@ -191,6 +192,7 @@ def test_running_out_of_memory_gets_advice():
     assert train("cpu", SMALL, run_dir="run").finished
 
 
+@pytest.mark.slow
 @pytest.mark.full_data
 @pytest.mark.parametrize(("preset", "epochs"), [("a100", 1), ("sprint", 2)])
 def test_the_quick_presets_reach_their_accuracy_on_the_full_set(preset, epochs):

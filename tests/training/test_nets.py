@@ -69,6 +69,7 @@ def test_each_kind_is_the_same_on_every_path_resumed_and_by_hand(activation, opt
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["pt2", "onnx"])
 def test_batch_norm_patterns_and_an_ensemble_export(format):
     rich = {"model.whitening": 1.0, "model.patterns": 20, "model.members": 2, "model.mirror": True}

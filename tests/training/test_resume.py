@@ -47,6 +47,7 @@ def assert_stops_change_nothing(settings):
     assert_same_run("cut", whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -86,6 +87,7 @@ def test_a_run_can_change_precision_between_launches(monkeypatch, capsys):
     torch.testing.assert_close(weights("cut"), weights(train("cpu", NOISY).path), atol=0.1, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", PATHS)
 def test_kill_9_at_random_moments_loses_nothing_that_was_saved(path, capsys):
     settings = NOISY | PATHS[path] | {"checkpoint_seconds": 0, "trainer.max_epochs": 5}
@@ -108,6 +110,7 @@ def test_kill_9_at_random_moments_loses_nothing_that_was_saved(path, capsys):
     assert killed == KILLS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
 def test_a_signal_to_the_whole_group_saves_a_state_that_resumes(number, status, path, capsys):

@@ -161,7 +161,7 @@ def test_values_that_pass_the_parser_by_are_what_it_would_give():
     )
 
 
-def test_the_manuals_table_has_every_model_and_data_setting_with_its_default():
+def test_the_manuals_table_has_every_setting_with_its_default():
     rows = re.findall(r"^\| `([\w.]+)` \| (\S+) \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
-    wanted = {key: value for key, value in from_python(None, {}).values.items() if key.startswith(("model.", "data."))}
+    wanted = {key: value for key, value in from_python(None, {}).values.items() if not key.startswith("trainer.")}
     assert {key: yaml.safe_load(default) for key, default in rows} == wanted

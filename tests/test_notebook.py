@@ -51,6 +51,7 @@ def test_the_notebook_runs_on_the_sample(tmp_path, monkeypatch):
     assert [count for cell in notebook.cells if (count := pictures(cell))] == [1, 2, 1, 1, 1]
     for expected in (" updates/s", "Best on validation", "drawing.png: Trouser", "not a fault", "ladder: baseline"):
         assert expected in text
+    assert len(set(re.findall(r"^(?:Fast)?Trainer: .*(loss .*)", text, re.MULTILINE))) == 1
     assert not re.search(r"\w+Warning| --(?!logdir)[a-z]", text)
     assert len(list(tmp_path.glob("fcnn_runs/runs/a100-*"))) == 3
     assert [line[:26] for line in refused.outputs[-1].traceback] == ["InputError: model.lr is -1"]

@@ -1,8 +1,8 @@
-"""The quick recipe in one file: about 90% on FashionMNIST from one epoch of a 784-1024-1024-10 net.
+"""The a100 recipe in one file: about 90% on FashionMNIST from one epoch of a 784-1024-1024-10 net.
 
     python -m fcnn_lightning.examples.minimal
 
-It is plain Lightning. `fit` adds the run folder, the curves, resuming and CUDA graphs to the same recipe.
+It is plain Lightning. `fit` adds the run folder, the curves, resuming, mixed precision and replay to the same recipe.
 """
 
 import math

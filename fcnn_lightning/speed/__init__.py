@@ -18,5 +18,9 @@ them. So we watch a few real updates, and then replay their kernels without the 
 | `plain_loop.py` | `replayed` |
 | `resident.py` | keeps a data set on the device; `reading.py` reads it, and `loaders.py` decides when that pays |
 | `indexed.py` | batches as sample numbers, so that cutting them out is replayed too |
-| `casts.py`, `precomputed.py`, `onednn.py` | three smaller tricks |
+| `precomputed.py` | preprocesses a whole data set once, where nothing augments it |
+| `casts.py` | on a GPU, gathers mixed precision's casts into two kernels |
+| `onednn.py` | on AMD's CPUs, a faster library for large products |
+| `obstacles.py`, `sources.py` | why an update cannot be replayed, and the user's line that causes it |
+| `nested.py`, `randomness.py` | batches as flat lists of tensors; the global random generators |
 """

@@ -3,6 +3,8 @@
 import math
 import reprlib
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class Explained(Exception):
@@ -41,6 +43,17 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, signum: int = signal.SIGINT) -> None:
         super().__init__(message)
         self.signum = signum
+
+
+@contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Around the user's own code, which can fail in any way."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{what}. {type(error).__name__}: {error}") from error
 
 
 def check_range(name: str, value: float, low: float, high: float = math.inf, *, below: bool = False) -> None:

@@ -1,17 +1,13 @@
 """A net of the user's own, in place of the built-in one."""
 
-import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import math
+from collections.abc import Callable
 from copy import deepcopy
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from ..errors import InputError
+from ..errors import InputError, blaming
 
 NetMaker = nn.Module | Callable[[], nn.Module]
 BUILT_IN_SETTINGS = (
@@ -32,50 +28,46 @@ class OwnNet(nn.Module):
 
 
 def make_own(maker: NetMaker, image_shape: tuple[int, int], classes: int) -> OwnNet:
-    """Build the net, or copy the instance, and try it on a batch."""
-    shape = (3, 1, *image_shape)
+    """Build the net, or copy the instance. One forward pass gives lazy layers their sizes, and shows wrong shapes."""
     with blaming("the net could not be made. It must be a class or a function without arguments, or an instance"):
         own = deepcopy(maker) if isinstance(maker, nn.Module) else maker()
     if not isinstance(own, nn.Module):
         raise InputError(f"the net is a {type(own).__name__}; expected a torch.nn.Module")
-    with blaming(f"{type(own).__name__} failed on floats of shape (batch, 1, height, width), here {shape}"):
+    name, shape = type(own).__name__, (3, 1, *image_shape)
+    try:
         net = OwnNet(own.cpu().float(), image_shape).eval()
         with torch.no_grad():
             output = net(torch.zeros(shape))
-    found = f"the shape {tuple(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
-    if not isinstance(output, Tensor) or output.shape != (3, classes):
-        raise InputError(f"{type(own).__name__} gives {found} for 3 images; expected (3, {classes}), a logit a class")
+    except Exception as error:
+        problem = f"{name} failed on floats of shape (batch, 1, height, width), here {shape}"
+        raise InputError(f"{problem}. {type(error).__name__}: {error}{input_advice(own, image_shape)}") from error
+    if not isinstance(output, Tensor):
+        raise InputError(f"{name} gives a {type(output).__name__}; expected one tensor of logits. Return only those.")
+    if output.shape != (3, classes):
+        problem = f"{name} gives the shape {tuple(output.shape)} for 3 images; expected (3, {classes})"
+        advice = "Put nn.Flatten() before its linear layers, and give" if output.shape[:-1] != (3,) else "Give"
+        raise InputError(f"{problem}, a logit for each class. {advice} its last layer {classes} outputs.")
+    for key, tensor in (*own.named_parameters(), *own.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise InputError(
+                f"{name}'s {key} is in a lazy layer that a forward pass in eval mode does not reach, so it has no "
+                "size. Remove the layer, or state its size, as with nn.Linear in place of nn.LazyLinear."
+            )
     if not any(parameter.requires_grad for parameter in net.parameters()):
-        raise InputError(f"{type(own).__name__} has no weights to train. Keep layers as attributes or in a ModuleList.")
+        raise InputError(f"{name} has no weights to train. Keep layers as attributes or in a ModuleList.")
     return net.train()
 
 
-@contextmanager
-def blaming(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise InputError(f"{what}. {type(error).__name__}: {error}") from error
-
-
-class Calls(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: list[tuple[Any, ...]] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        numbers = [value for value in tree_leaves((args, kwargs)) if type(value) in (int, float, str)]
-        self.seen.append((getattr(func, "__name__", ""), *numbers))
-        return func(*args, **(kwargs or {}))
-
-
-def describe(net: OwnNet) -> str:
-    """Its name, and a hash of its shapes and of the calls in its forward pass: an edited net is another run."""
-    copy, x = deepcopy(net.own).train(), torch.zeros(3, 1, *net.image_shape)
-    with blaming(f"{type(copy).__name__} failed in training mode"), torch.random.fork_rng([]), torch.no_grad():
-        torch.default_generator.manual_seed(0)
-        with Calls() as calls:
-            copy(x)
-    shapes = [(name, tuple(p.shape), p.requires_grad) for name, p in copy.named_parameters()]
-    steps = [call for call in calls.seen if call[0] not in ("__get__", "dim", "size", "__len__")]
-    return f"{type(copy).__name__}-{hashlib.sha256(repr((shapes, steps)).encode()).hexdigest()[:8]}"
+def input_advice(own: nn.Module, image_shape: tuple[int, int]) -> str:
+    """The likely cure for a net that fails on our images, going by its first layer."""
+    pixels = math.prod(image_shape)
+    first = next((layer for layer in own.modules() if isinstance(layer, nn.Linear | nn.Conv2d)), None)
+    if isinstance(first, nn.Linear) and first.in_features == pixels:
+        return f"\nFor rows of {pixels} pixels, start it with nn.Flatten(). Then check that each layer fits the next."
+    if isinstance(first, nn.Linear):
+        return (
+            f"\nAn image has {pixels} pixels. To take them all, start it with nn.Flatten(), nn.Linear({pixels}, ...)."
+        )
+    if isinstance(first, nn.Conv2d) and first.in_channels > 1:
+        return f"\nThe images are grey, so its first convolution needs in_channels=1, not {first.in_channels}."
+    return "\nBefore a linear layer, put nn.Flatten(). nn.LazyLinear then finds its number of inputs by itself."

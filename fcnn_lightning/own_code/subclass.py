@@ -1,12 +1,14 @@
 """The user's subclass of FCNNClassifier, given as `module=`."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from lightning import LightningModule
 
-from ..errors import InputError
+from ..errors import InputError, blaming
 from ..model.classifier import FCNNClassifier
+from ..model.own_net import NetMaker
 
 PASS_THEM_ON = "Write `def __init__(self, **settings): super().__init__(**settings)`, with defaults for any others."
 
@@ -29,3 +31,15 @@ def checked_module(module: Any) -> type[FCNNClassifier]:
         problem = f"{module.__name__} is built with the model's settings as keywords, and its __init__ cannot take them"
         raise InputError(f"{problem} ({error}). {PASS_THEM_ON}") from error
     return module
+
+
+def build_module(module: type[FCNNClassifier], settings: Mapping[str, Any], net: NetMaker | None) -> FCNNClassifier:
+    with blaming(f"{module.__name__} could not be built with the model's settings as keywords"):
+        model = module(**settings, net=net)
+    if not hasattr(model, "preprocess"):
+        raise InputError(f"{module.__name__} does not call FCNNClassifier's __init__. {PASS_THEM_ON}")
+    return model
+
+
+def overrides(module: type[FCNNClassifier] | None, *methods: str) -> bool:
+    return module is not None and any(getattr(module, name) is not getattr(FCNNClassifier, name) for name in methods)

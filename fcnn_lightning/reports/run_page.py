@@ -9,6 +9,7 @@ from ..console import counted
 from ..data.sources import SAMPLE_WARNING
 from ..model.assembly import widths
 from ..model.own_net import BUILT_IN_SETTINGS, OwnNet
+from ..model.predicting import Model
 from ..runs.state import State, state_of
 from ..runs.stored import StoredRun
 from . import figures
@@ -120,6 +121,8 @@ def headline(run: StoredRun, state: State, scores: "Evaluation") -> str:
 
 
 def net_in_words(model: Any) -> str:
+    if not isinstance(model, Model):
+        return f"The module {type(model).__name__}"
     if isinstance(model.net, OwnNet):
         return f"The net {type(model.net.own).__name__}"
     sizes, members = widths(model.h), model.h["members"]

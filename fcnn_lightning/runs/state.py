@@ -23,6 +23,7 @@ from .folder import (
     EVENTS,
     MANIFEST,
     METRICS,
+    MODEL_KEY,
     RESULT,
     RUN_KEY,
     TEST_SET,
@@ -160,8 +161,10 @@ def settings_in(checkpoint: dict[str, Any]) -> dict[str, Any]:
     settings = {key: value for key, value in identity.items() if "." in key or key == "seed_everything"}
     settings["data.source"] = checkpoint[DATA_KEY]["name"]
     for section, key in (("model", "hyper_parameters"), ("data", "datamodule_hyper_parameters")):
-        given = checkpoint.get(key, {}).items()
-        settings |= {f"{section}.{k}": v for k, v in given if k not in ("image_shape", "num_classes", "seed")}
+        given = checkpoint.get(key, {})
+        if section == "model" and "module" in identity:  # a subclass may add arguments, or change them
+            given = checkpoint[MODEL_KEY]["settings"]
+        settings |= {f"{section}.{k}": v for k, v in given.items() if k not in ("image_shape", "num_classes", "seed")}
     return settings
 
 

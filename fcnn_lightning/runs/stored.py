@@ -70,8 +70,9 @@ class StoredRun:
     @cached_property
     def trained(self) -> Trained:
         net = imported(self._net, "net")
+        module = imported(self._module, "module")
         if self._checkpoint:
-            return Trained.load(self._checkpoint, net)
+            return Trained.load(self._checkpoint, net, module, last=self.path / CHECKPOINT)
         state = state_of(self.path)
         if state.result and not state.checkpoint:
             again = f"Train it again, into another folder, from {self.path / CONFIG}."
@@ -81,11 +82,11 @@ class StoredRun:
         if state.kind != "finished":
             weights = f"these are its weights after update {state.checkpoint['global_step']:,}"
             notice(f"{unfinished(self.path, state)}: {weights}. Run it again to finish it.")
-        return Trained.load(self.path / CHECKPOINT, net)
+        return Trained.load(self.path / CHECKPOINT, net, module)
 
     @property
     def model(self) -> Any:
-        """An nn.Module on the CPU, from raw 0-255 pixels (batch, height, width) to logits."""
+        """An nn.Module on the CPU, from raw 0-255 pixels (batch, height, width) to logits: the `module`, if given."""
         return self.trained.model
 
     @property

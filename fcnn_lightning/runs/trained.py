@@ -1,4 +1,4 @@
-"""A trained model, rebuilt from a checkpoint without Lightning, which takes seconds to import."""
+"""A trained model, rebuilt from a checkpoint. Lightning takes seconds to import, and only a `module` needs it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +10,17 @@ from torch import nn
 from ..console import notice, option
 from ..data.appearance import Appearance
 from ..errors import InputError
-from ..model.own_net import NetMaker, OwnNet, describe, make_own
+from ..model.own_net import NetMaker, make_own
 from ..model.predicting import Model
-from .folder import DATA_KEY, RUN_KEY, read_checkpoint
+from ..own_code.attributes import restore_attributes
+from ..own_code.fingerprint import fingerprint
+from ..own_code.net_identity import describe_net
+from ..own_code.probing import seeded
+from .folder import DATA_KEY, MODEL_KEY, RUN_KEY, read_checkpoint
+from .model_record import can_compare, gives_recorded_logits, other_model
 
 BATCH = 500
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -27,38 +33,101 @@ class Trained:
     fingerprint: str
 
     @classmethod
-    def load(cls, path: Path, net: NetMaker | None = None) -> "Trained":
-        """A net of the user's own must be passed in: no code that a checkpoint names is ever run."""
+    def load(cls, path: Path, net: NetMaker | None = None, module: Any = None, last: Path | None = None) -> "Trained":
+        """The user's net and module must be passed in: no code that a checkpoint names is ever run.
+
+        A file of weights alone does not say what was trained. `last`, the checkpoint of its run, then does.
+        """
         checkpoint = read_checkpoint(path, of_a_run=False)
+        if RUN_KEY not in checkpoint and last and last.is_file():
+            checkpoint |= {key: value for key, value in read_checkpoint(last).items() if key in (RUN_KEY, MODEL_KEY)}
         try:
-            h, data, weights = checkpoint["hyper_parameters"], checkpoint[DATA_KEY], checkpoint["state_dict"]
-            own = None
-            if any(name.startswith("net.own.") for name in weights):
-                own = own_net_for(path, checkpoint, net)
-            elif net is not None:
-                raise InputError(f"{path} holds the built-in net, so leave {option('--net', 'net=')} out")
-            model = Model(h, own)
-            model.load_state_dict({name: value for name, value in weights.items() if not name.startswith("locality.")})
+            model, data = Saved(path, checkpoint).load(net, module), checkpoint[DATA_KEY]
+            image_shape = tuple(checkpoint["hyper_parameters"]["image_shape"])
             classes = data["class_names"], data["class_labels"]
-            model.eval().requires_grad_(False)
-            appearance = Appearance.from_stored(data["framing"])
-            return cls(model, tuple(h["image_shape"]), *classes, appearance, data["fingerprint"])
+            return cls(model, image_shape, *classes, Appearance.from_stored(data["framing"]), data["fingerprint"])
         except (KeyError, TypeError, RuntimeError) as error:
-            problem = "does not hold a whole model" if net is None else "holds the weights of another net than this"
+            is_own = net is not None or module is not None
+            problem = "holds the weights of another net than this" if is_own else "does not hold a whole model"
             raise InputError(f"the checkpoint {path} {problem}: {' '.join(str(error).split())[:300]}") from error
 
     def logits(self, images: torch.Tensor) -> torch.Tensor:
         return torch.cat([self.model(batch) for batch in images.split(BATCH)])
 
 
-def own_net_for(path: Path, checkpoint: dict[str, Any], net: NetMaker | None) -> OwnNet:
-    h, stored = checkpoint["hyper_parameters"], checkpoint.get(RUN_KEY, {}).get("identity", {}).get("net", "")
-    if net is None:
-        name = stored.rpartition("-")[0] or "Name"
-        how = option(f"add --net module:{name}", f"Run.open(path, net={name})")
-        raise InputError(f"{path} holds a net of your own ({name}), and its code is not stored. Pass it again: {how}")
-    with torch.random.fork_rng([]):
-        own = make_own(net, h["image_shape"], h["num_classes"])
-    if stored and (found := describe(own)).rpartition("-")[2] != stored.rpartition("-")[2]:
-        notice(f"WARNING: {path} was trained as {stored}, and this {found} computes something else. Was it edited?")
-    return own
+class Saved:
+    """The model in a checkpoint."""
+
+    def __init__(self, path: Path, checkpoint: dict[str, Any]) -> None:
+        self.path, self.checkpoint, self.weights = path, checkpoint, checkpoint["state_dict"]
+        self.identity = checkpoint.get(RUN_KEY, {}).get("identity", {})
+        self.record = checkpoint.get(MODEL_KEY, {})
+        self.has_logits = can_compare(self.record, self.weights)
+
+    def load(self, net: NetMaker | None, module: Any) -> nn.Module:
+        self.check_what_is_given(net, module)
+        lacks_its_module = module is None and "module" in self.identity
+        if lacks_its_module and (self.record.get("has_own_forward") or not self.has_logits):
+            raise self.asking_for("module")
+        try:
+            # With the run's seed, the net draws what it drew then. Older checkpoints hold only its weights.
+            with seeded(self.identity.get("seed_everything", 0)):
+                model = self.plain_model(net) if module is None else self.whole_module(net, module)
+        except RuntimeError as error:
+            if lacks_its_module:
+                raise self.asking_for("module") from error
+            raise
+        restore_attributes(model, self.record.get("attributes", {}))
+        model.eval().requires_grad_(False)
+        if not self.has_logits:
+            self.warn_if_edited(model, net, module)
+        elif not gives_recorded_logits(model, self.record, CPU):
+            raise self.asking_for("module") if lacks_its_module else other_model(self.path)
+        return model
+
+    def check_what_is_given(self, net: NetMaker | None, module: Any) -> None:
+        has_own_net = "net" in self.identity or any(name.startswith("net.own.") for name in self.weights)
+        if has_own_net and net is None:
+            raise self.asking_for("net")
+        if net is not None and not has_own_net:
+            raise InputError(f"{self.path} holds the built-in net, so leave {option('--net', 'net=')} out")
+        if module is not None and self.identity and "module" not in self.identity:
+            raise InputError(f"{self.path} was trained without a module, so leave {option('--module', 'module=')} out")
+
+    def asking_for(self, what: str) -> InputError:
+        name = self.identity.get(what, "Name").partition("-")[0]
+        how = option(f"add --{what} file:{name}", f"Run.open(path, {what}={name})")
+        problem = f"{self.path} holds a {what} of your own ({name}), and its code is not stored"
+        return InputError(f"{problem}. Pass it again: {how}")
+
+    def plain_model(self, net: NetMaker | None) -> Model:
+        """The preprocessing and the net. The rest of a module's weights serve only its training."""
+        h = self.record.get("settings", {}) | self.checkpoint["hyper_parameters"]
+        model = Model(h, None if net is None else make_own(net, h["image_shape"], h["num_classes"]))
+        if "module" in self.identity:
+            wanted = [name for name in self.weights if name.startswith(("preprocess.", "net."))]
+        else:  # a subclass that was trained without a run folder must not lose a weight in silence
+            wanted = [name for name in self.weights if not name.startswith("locality.")]
+        model.load_state_dict({name: self.weights[name] for name in wanted})
+        return model
+
+    def whole_module(self, net: NetMaker | None, module: Any) -> nn.Module:
+        from ..own_code.subclass import build_module, checked_module
+
+        settings = self.record.get("settings") or self.checkpoint["hyper_parameters"]
+        model = build_module(checked_module(module), settings, net)
+        model.configure_model()  # these two as in Lightning's load_from_checkpoint
+        model.on_load_checkpoint(self.checkpoint)
+        model.load_state_dict(self.weights)
+        return model
+
+    def warn_if_edited(self, model: Any, net: NetMaker | None, module: Any) -> None:
+        """Without logits to compare, an edit may or may not have changed the model."""
+        given = {"net": net, "module": module}
+        known = [what for what in given if given[what] is not None and f"{what} code" in self.identity]
+        edited = [what for what in known if fingerprint(given[what]) != self.identity[f"{what} code"]]
+        if "net" in self.identity and "net" not in known:  # an older release's
+            found = describe_net(model.net).rpartition("-")[2]
+            edited += [] if self.identity["net"].endswith(found) else ["net"]
+        for what in edited:
+            notice(f"WARNING: this {what} is not the one that {self.path} was trained with. Was it edited?")

@@ -24,6 +24,7 @@ from ..errors import InputError, check_range
 from ..model.assembly import check_settings
 from ..model.classifier import FCNNClassifier
 from ..model.own_net import BUILT_IN_SETTINGS, NetMaker
+from ..own_code.dry_run import IMAGES, dry_run
 from ..own_code.importing import imported, path_of
 from ..own_code.subclass import checked_module
 from .yaml_files import find_config, flatten, read_yaml
@@ -172,6 +173,15 @@ class Settings:
         found = checked_module(imported(given, "module"))
         path = given if isinstance(given, str) else path_of(given)
         return replace(self.changed({"module": path}), module=found)
+
+    def try_own_code(self, data: FashionMNISTDataModule) -> list[str]:
+        """Try the user's net and module on a few training images. Returns warnings, or raises InputError."""
+        if self.net is None and self.module is None:
+            return []
+        batch_size = self["data.batch_size"]
+        trains_on_one_image = 1 in (batch_size, len(data.rows.train) % batch_size)
+        images = data.training_images(IMAGES)
+        return dry_run(self.net, self.module, self.for_model(data.images), images, trains_on_one_image)
 
     def trainer_options(self) -> dict[str, Any]:
         """The Trainer flags that differ from the defaults, with callbacks and the like made into objects."""

@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from ..model.classifier import FCNNClassifier
 from ..model.own_net import BUILT_IN_SETTINGS, NetMaker
 from ..reports.statistics import maker_name
 from ..runs.state import state_of
-from ..settings.identity import INCIDENTAL, identity_of, short_hash
+from ..settings.identity import INCIDENTAL, code_hash, code_in, identity_of, short_hash
 from ..settings.parsing import Base, Settings
 from ..training.home import Home
 from ..training.launch import make_data
@@ -80,6 +80,7 @@ class Planner:
         self.plans: dict[str, Plan] = {}
         self.identities: dict[str, dict[str, Any]] = {}
         self.trainers: set[str] = set()
+        self.tried: set[tuple[Any, ...]] = set()
         self.existing = {path.name.rpartition("-")[2]: path for path in sorted(folder.glob("*-*")) if path.is_dir()}
 
     def settings(self, point: Mapping[str, Any]) -> Settings:
@@ -155,9 +156,13 @@ class Planner:
             for seed in seeds:
                 identity = ({"seed_everything": seed} if seed else {}) | shared
                 name = f"{prefix}{slug(point)}{label}seed={seed}"
-                path = self.folder_of(name, identity, apart | self.net_apart(settings, identity | apart))
-                seeded = of_fold.changed({"seed_everything": seed, "run_dir": str(path)})
-                trials.append(Trial(point, Home(path, seeded, identity, images), plan, confirms))
+                home = Home(self.folder, of_fold.changed({"seed_everything": seed}), identity, images)
+                own = apart | self.net_apart(settings, identity | apart)
+                path = self.folder_of(name, identity, own | self.code_apart(home, identity | own))
+                home = replace(home, folder=path, settings=home.settings.changed({"run_dir": str(path)}))
+                if not path.exists():
+                    self.try_own_code(of_fold)
+                trials.append(Trial(point, home.as_stored(), plan, confirms))
         return trials
 
     def each_fold(self, settings: Settings) -> dict[str, Settings]:
@@ -177,6 +182,21 @@ class Planner:
         if older and maker_name(state_of(older).config.get("net")) in (name, None):
             return {}
         return {"net's name": name}
+
+    def code_apart(self, home: Home, hashed: dict[str, Any]) -> dict[str, Any]:
+        """An edited net, module or callback gets folders of its own."""
+        if not code_in(home.identity):
+            return {}
+        code, first = {"code": code_hash(home.identity)}, self.existing.get(short_hash(hashed))
+        is_edited = first and replace(home, folder=first).edits(state_of(first))
+        return code if is_edited or home.settings.module or short_hash(hashed | code) in self.existing else {}
+
+    def try_own_code(self, settings: Settings) -> None:
+        """Once for each net, module and batch size."""
+        if (key := (settings["net"], settings["module"], settings["data.batch_size"])) not in self.tried:
+            self.tried.add(key)
+            for warning in settings.try_own_code(self.data_of(settings)):
+                notice(warning)
 
     def folder_of(self, name: str, identity: dict[str, Any], apart: dict[str, Any]) -> Path:
         """A folder is found again by the hash that ends its name, whatever sweep it was named by."""

@@ -25,6 +25,7 @@ from .histograms import Histograms
 from .history import MetricHistory
 from .home import Home
 from .logger import FolderLogger
+from .model_recorder import ModelRecorder, may_differ_from_its_weights
 from .own_callbacks import noting_changes
 from .plan import Plan
 from .progress import Progress
@@ -67,7 +68,10 @@ def run_training(
         final_weights = FinalWeights(recorder, settings["final_weights"] == "best", plan.has_own_hooks)
         logger = None if is_stack else FolderLogger(histories[0], recorder.note)
 
-        ours: list[Callback] = [recorder, ValidationPoints(recorder), checkpoints, final_weights]
+        ours: list[Callback] = [recorder, ValidationPoints(recorder), checkpoints]
+        if may_differ_from_its_weights(homes[0].identity):
+            ours.append(ModelRecorder(homes[0]))
+        ours.append(final_weights)  # after the model is checked, since it may put in other weights
         if plan.draws_at_random:
             ours.append(Reseeding(plan.timetable))
         if settings["histograms"] and logger:

@@ -5,11 +5,14 @@ import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from torch import nn
+
 from ..console import notice, option, shell_quoted
 from ..data.images import ImageSet
 from ..data.sources import IN_MEMORY
 from ..errors import InputError
 from ..hardware import Hardware, device_name
+from ..own_code.probing import seeded
 from ..runs.curves import CurveFiles
 from ..runs.folder import (
     CHECKPOINT,
@@ -20,16 +23,32 @@ from ..runs.folder import (
     FORMAT,
     MANIFEST,
     METRICS,
+    MODEL_KEY,
     OTHER_EVENTS,
     RESULT,
+    RUN_KEY,
     TEST_SET,
     read_record,
 )
+from ..runs.model_record import OtherModel
 from ..runs.scored_data import keep_test_set
 from ..runs.state import State, has_content, state_of
-from ..settings.identity import Identity, differences, file_digest, identity_of, short_hash
+from ..runs.trained import Trained
+from ..settings.identity import (
+    INITIAL_WEIGHTS,
+    Identity,
+    code_hash,
+    code_in,
+    differences,
+    file_digest,
+    identity_of,
+    short_hash,
+    without_code,
+)
 from ..settings.parsing import Settings
 from ..storage import PARTIAL, write_atomically, write_json, writing
+
+ROUNDING = 0.02  # more accuracy than another machine or precision can explain
 
 
 @dataclass(frozen=True)
@@ -46,12 +65,12 @@ class Home:
             raise InputError(f"run_dir {folder} is a file, not a folder")
         state = state_of(folder)
         if state.manifest:
-            changed = differences(state.manifest["identity"], self.identity)
+            changed = differences(without_code(state.manifest["identity"]), self.identity)
             if "data" in changed:
                 changed["data"] = f"data: {state.manifest['dataset']} there, other images ({self.images.name}) here"
             if state.kind != "finished" or self.identity == state.identity:
                 changed.pop("trainer.precision", None)  # a run may go on with whatever the next machine has
-            if changed:
+            if changed := changed or self.edits(state):
                 listed = "".join(f"\n  {line}" for line in changed.values())
                 advice = f"Choose another {option('--run_dir', 'run_dir')}." + self.how_to_extend(state, changed)
                 raise InputError(f"{folder} holds another run, and is left as it is:{listed}\n{advice}")
@@ -59,7 +78,54 @@ class Home:
         is_ours = state.manifest or MANIFEST in others or state.points or (state.config and METRICS in others)
         if others and not is_ours:
             raise InputError(f"{folder} is not a run folder and is not empty: it holds {min(others)}. Choose another.")
+        if state.kind == "finished":
+            self.check_model(state)
         return state
+
+    def edits(self, state: State) -> dict[str, str]:
+        """How the user's code differs from that which trained what the folder holds."""
+        if not state.identity or (state.kind == "unfinished" and not state.checkpoint):
+            return {}  # nothing was saved, as when the code had a bug that is now fixed
+        stored = without_code(self.identity) | code_in(state.identity)
+        return differences(stored, self.identity) or self.edits_since_older_release(state)
+
+    def edits_since_older_release(self, state: State) -> dict[str, str]:
+        """Its checkpoints have neither a hash of the code nor logits, so the test score has to tell."""
+        if self.settings.net is None or not state.result or not state.checkpoint or MODEL_KEY in state.checkpoint:
+            return {}
+        trained, test = Trained.load(self.folder / CHECKPOINT, self.settings.net), self.images.test
+        if trained.fingerprint != self.images.fingerprint or len(test) != state.result["test_count"]:
+            return {}
+        with seeded(0):
+            now = (trained.logits(test.images).argmax(1) == test.labels).float().mean().item()
+        if abs(now - (then := state.result["test_accuracy"])) <= ROUNDING:
+            return {}
+        return {"net code": f"the net was edited: with those weights it scored {then:.1%}, and now scores {now:.1%}"}
+
+    def check_model(self, state: State) -> None:
+        """Compare the logits, for an edit that the hash of the code cannot see, such as in an installed package."""
+        net, module = self.settings.net, self.settings.module
+        if (net is not None or module is not None) and MODEL_KEY in (state.checkpoint or {}):
+            try:
+                Trained.load(self.folder / CHECKPOINT, net, module)
+            except OtherModel:
+                raise
+            except InputError:
+                pass  # its result stands, and whatever needs its weights says what is wrong with them
+
+    def as_stored(self) -> "Home":
+        """With the hashes of the code that the folder already has, if this is the same run all the same.
+
+        An earlier release stored none. And the script that made an instance without a seed must be able to resume it.
+        """
+        if not code_in(self.identity) or not (state := state_of(self.folder)).checkpoint:
+            return self
+        stored = state.identity or {}
+        edits = differences(without_code(self.identity) | code_in(stored), self.identity)
+        is_resumed = isinstance(self.settings.net, nn.Module) and not state.checkpoint[RUN_KEY]["finished"]
+        if edits.keys() - ({INITIAL_WEIGHTS} if is_resumed else set()):
+            return self
+        return replace(self, identity=without_code(self.identity) | code_in(stored))
 
     def how_to_extend(self, state: State, changed: dict[str, str]) -> str:
         more = self.settings["trainer.max_epochs"] - state.result["epochs"] if state.result else 0
@@ -83,7 +149,7 @@ class Home:
         for name in (MANIFEST, CONFIG, RESULT):
             if name in state.faults or not state.manifest:
                 set_aside(folder / name)
-        if MANIFEST in state.faults or not state.manifest:
+        if MANIFEST in state.faults or not state.manifest or not (finished or state.checkpoint):
             write_json(folder / MANIFEST, {"format": FORMAT, "dataset": self.images.name, "identity": self.identity})
         if CONFIG in state.faults or not finished:
             stand_in = {"data.source": "sample"} if self.images.name == "sample" else {}
@@ -111,8 +177,7 @@ class Home:
                 "figures below are the CPU's. To train on the GPU, choose another run folder, or name none."
             )
         others = option("--run_dir or --seed_everything", "run_dir or seed_everything")
-        note = " A net's first weights are not part of a run's identity." * (self.settings.net is not None)
-        return f"{self.folder} is finished.{note} To train afresh, delete it, or choose another {others}."
+        return f"{self.folder} is finished. To train afresh, delete it, or choose another {others}."
 
 
 def find_home(settings: Settings, images: ImageSet, hardware: Hardware) -> Home:
@@ -123,10 +188,26 @@ def find_home(settings: Settings, images: ImageSet, hardware: Hardware) -> Home:
         identity |= starting_point(settings, identity)
     folder = Path(settings["run_dir"] or f"runs/{settings.name}-{short_hash(identity)}").expanduser()
     home = Home(folder, settings, identity, images)
+    if code_in(identity) and not settings["run_dir"]:
+        home = for_this_code(home)
+    home = home.as_stored()
+    if INITIAL_WEIGHTS in differences(home.identity, identity) and hardware.is_first:
+        notice(f"{home.folder} began with other initial weights than this instance has, and goes on from its own.")
     if not settings["run_dir"] and hardware.device.type == "cuda" and is_stand_in(home.state(), hardware):
+        folder = home.folder
         home = replace(home, folder=folder.with_name(f"{folder.name}-gpu"))
         notice(f"{folder} was trained on the CPU. Now that there is a GPU, the run is {home.folder}.")
     return home
+
+
+def for_this_code(home: Home) -> Home:
+    """The first version of the user's code gets the default folder, and each edited one a folder beside it."""
+    usual = home.folder
+    edited = usual.with_name(f"{usual.name}-{code_hash(home.identity)}")
+    for folder in (edited, usual, *sorted(usual.parent.glob(f"{glob.escape(usual.name)}-{'?' * 8}"))):
+        if folder.exists() and not replace(home, folder=folder).as_stored().edits(state_of(folder)):
+            return replace(home, folder=folder)
+    return replace(home, folder=edited) if usual.exists() else home
 
 
 def starting_point(settings: Settings, identity: Identity) -> Identity:
@@ -138,7 +219,7 @@ def starting_point(settings: Settings, identity: Identity) -> Identity:
     for folder in [named] if settings["run_dir"] else sorted(Path("runs").glob(f"{glob.escape(settings.name)}-*")):
         state = state_of(folder)
         known = {key: value for key, value in (state.identity or {}).items() if key == "ckpt_path"}
-        is_it = settings["run_dir"] or state.identity == identity | known
+        is_it = settings["run_dir"] or not differences(state.identity or {}, identity | known)
         if state.checkpoint and (is_own or (is_it and state.config.get("ckpt_path") == settings["ckpt_path"])):
             return known
     raise InputError(f"ckpt_path: there is no checkpoint at {start}")

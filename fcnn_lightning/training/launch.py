@@ -55,6 +55,9 @@ def start_or_resume(settings: Settings, images: ImageSet | None, verbose: bool) 
             plan = make_plan(settings, data)
 
         state, writes = home.state(), plan.hardware.is_first
+        if not state.checkpoint:
+            for warning in settings.try_own_code(data):
+                notice(warning)
         if writes and (state.kind != "finished" or state.faults):
             lock.enter_context(locked(home.folder))
             state = home.state()  # another process may have been here meanwhile

@@ -1,0 +1,53 @@
+"""Running the user's model for our own purposes. It must leave no trace, or a run would depend on our checks."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..speed.randomness import keeping_random_state
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the generators of Python, NumPy and torch on the CPU, and put them back afterwards."""
+    with keeping_random_state():
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def keeping_state(model: nn.Module) -> Iterator[None]:
+    """Put back what a forward pass may change: each layer's mode, its other attributes and its buffers."""
+    tables = [table for layer in model.modules() for table in (vars(layer), layer._buffers) if isinstance(table, dict)]
+    entries = [dict(table) for table in tables]
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    try:
+        yield
+    finally:
+        for table, before in zip(tables, entries):
+            table.clear()
+            table.update(before)
+        for buffer, values in buffers:
+            buffer.data.copy_(values)
+
+
+def eval_output(model: nn.Module, images: Tensor, seed: int = 0) -> Any:
+    """What the model gives for these images in eval mode, in full precision."""
+    with seeded(seed), keeping_state(model), torch.no_grad(), torch.autocast(images.device.type, enabled=False):
+        model.eval()
+        return model(images.clone())
+
+
+def are_close(logits: Tensor, expected: Tensor, tolerance: float = 1e-3) -> bool:
+    """Whether they differ by no more than rounding does. The tolerance is a share of the largest logit."""
+    largest = expected.nan_to_num(0, 0, 0).abs().max().item()
+    if logits.shape != expected.shape:
+        return False
+    return torch.allclose(logits.float(), expected.float(), rtol=0, atol=tolerance * largest, equal_nan=True)

@@ -1,0 +1,67 @@
+"""What a checkpoint needs so that the user's own model can be loaded as it was trained. See runs/model_record.py."""
+
+from typing import Any
+
+from lightning import Callback, LightningModule, Trainer
+
+from ..own_code.attributes import plain_values, restore_attributes, stored_attributes
+from ..own_code.subclass import overrides
+from ..runs.folder import MODEL_KEY, RUN_KEY
+from ..runs.model_record import can_compare, gives_recorded_logits, other_model, record_logits
+from ..settings.identity import Identity
+from .home import Home
+
+
+def may_differ_from_its_weights(identity: Identity) -> bool:
+    """The built-in net is whole in its weights, unless a callback has been at it."""
+    return any(key in identity for key in ("net", "module", "callbacks", "trainer.callbacks"))
+
+
+class ModelRecorder(Callback):
+    def __init__(self, home: Home) -> None:
+        self.settings, self.identity = home.settings, home.identity
+        self.model_settings = home.settings.for_model(home.images)
+        self.plain_at_start: dict[str, Any] = {}
+        self.to_compare: dict[str, Any] = {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self.plain_at_start = plain_values(pl_module)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        image_shape = self.model_settings["image_shape"]
+        checkpoint[MODEL_KEY] = {
+            "settings": self.model_settings,
+            "has_own_forward": overrides(self.settings.module, "forward"),
+            "attributes": stored_attributes(pl_module, self.plain_at_start),
+            **record_logits(pl_module, checkpoint["state_dict"], image_shape, pl_module.device),
+        }
+        # Lightning stores a subclass's own arguments too. An object among them would make the file unreadable.
+        arguments = checkpoint.get("hyper_parameters", {})
+        checkpoint["hyper_parameters"] = {name: value for name, value in arguments.items() if is_plain(value)}
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if not (record := checkpoint.get(MODEL_KEY)):
+            return
+        attributes = record["attributes"]
+        if checkpoint[RUN_KEY]["identity"].get("module code") != self.identity.get("module code"):
+            # The run goes on with an edited module, whose own constants must hold.
+            attributes = {path: value for path, value in attributes.items() if "." in path}
+        restore_attributes(pl_module, attributes, trainer.strategy.root_device)
+        if record["settings"]["mirror"] == self.model_settings["mirror"]:
+            self.to_compare = record
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        record = self.to_compare
+        if can_compare(record, pl_module.state_dict()) and not gives_recorded_logits(
+            pl_module, record, pl_module.device
+        ):
+            raise other_model(trainer.ckpt_path)
+
+
+def is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(is_plain, value))
+    if type(value) is dict:
+        return is_plain(list(value.items()))
+    return value is None or type(value) in (bool, int, float, str)

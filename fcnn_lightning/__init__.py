@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .sweeps.runner import run_sweep
 
 # Imported on first use: Lightning takes seconds to import, and predicting does not need it.
-_HOMES = {
+_MODULES = {
     "FCNN": "model.net",
     "FCNNClassifier": "model.classifier",
     "FashionMNISTDataModule": "data.datamodule",
@@ -52,6 +52,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -18,7 +18,7 @@ from ..own_code.net_identity import describe_net, fixed_weights
 from ..own_code.probing import seeded
 from .parsing import Settings, defaults
 
-# Where and how fast a run goes, not what it computes. These may change between its sittings.
+# Where and how fast a run goes, not what it computes. These may change between its launches.
 INCIDENTAL = {
     *("run_dir", "ckpt_path", "checkpoint_seconds", "val_points", "strict", "execution", "model.fused"),
     *(f"data.{name}" for name in ("source", "root", "download", "mirrors", "resident", "num_workers")),

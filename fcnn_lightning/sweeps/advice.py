@@ -7,7 +7,7 @@ from ..data.sources import SAMPLE_WARNING
 from ..reports.statistics import overlap, overlap_warning
 from ..runs.state import State
 from ..training.advice import CHECKS_OF_SETTINGS
-from ..training.home import is_stand_in
+from ..training.run_folder import is_stand_in
 from .plan import Trial
 
 TRAINED_ON_CPU = "WARNING: finished trials here were trained on the CPU. For the GPU's, choose another sweep_dir."
@@ -27,17 +27,17 @@ class Advisor:
 
     def on_hardware_and_data(self, trial: Trial, state: State) -> None:
         self.say(trial.plan.hardware.fallback)
-        if trial.home.images.name == "sample":
+        if trial.run_folder.images.name == "sample":
             self.say(SAMPLE_WARNING)
         if is_stand_in(state, trial.plan.hardware):
             self.say(TRAINED_ON_CPU)
 
     def on_settings(self, todo: Sequence[Trial]) -> None:
-        members = max((trial.home.settings["model.members"] for trial in todo if not trial.confirms), default=1)
+        members = max((trial.run_folder.settings["model.members"] for trial in todo if not trial.confirms), default=1)
         if overlap(self.seeds, members):
             self.say(overlap_warning(self.seeds, members))
-        if ignored := dict.fromkeys(key for trial in todo for key in trial.home.settings.ignored):
+        if ignored := dict.fromkeys(key for trial in todo for key in trial.run_folder.settings.ignored):
             self.say(f"Settings that describe the built-in net do not apply to your own: {', '.join(ignored)}.")
         for trial in todo:
             for check in CHECKS_OF_SETTINGS:
-                self.say(check(trial.home.settings, trial.plan.timetable), topic=check)
+                self.say(check(trial.run_folder.settings, trial.plan.timetable), topic=check)

@@ -25,9 +25,9 @@ from ..reports.statistics import maker_name
 from ..runs.state import state_of
 from ..settings.identity import INCIDENTAL, code_hash, code_in, identity_of, short_hash
 from ..settings.parsing import Base, Settings
-from ..training.home import Home
 from ..training.launch import make_data
 from ..training.plan import Plan, make_plan
+from ..training.run_folder import RunFolder
 from ..training.stacking import OWN_SETTINGS, can_stack, largest_stack
 from ..training.trainer import budget, make_trainer
 from .spec import Spec
@@ -36,12 +36,16 @@ from .spec import Spec
 @dataclass(frozen=True)
 class Trial:
     point: dict[str, Any]  # its variant, and its values of the grid's or the search's settings
-    home: Home
+    run_folder: RunFolder
     plan: Plan  # of the first trial of its shape: it differs only in what trials of one stack may
     confirms: bool = False  # it repeats a search's winner on a fresh seed
 
     def listed(self) -> dict[str, Any]:
-        entry = {"folder": self.home.folder.name, "setting": self.point, "seed": self.home.settings["seed_everything"]}
+        entry = {
+            "folder": self.run_folder.path.name,
+            "setting": self.point,
+            "seed": self.run_folder.settings["seed_everything"],
+        }
         if "data.train_size" in self.point:  # which may be a share, or null
             entry["train_images"] = self.plan.timetable.rows
         return entry | ({"confirms": True} if self.confirms else {})
@@ -156,13 +160,14 @@ class Planner:
             for seed in seeds:
                 identity = ({"seed_everything": seed} if seed else {}) | shared
                 name = f"{prefix}{slug(point)}{label}seed={seed}"
-                home = Home(self.folder, of_fold.changed({"seed_everything": seed}), identity, images)
+                run_folder = RunFolder(self.folder, of_fold.changed({"seed_everything": seed}), identity, images)
                 own = apart | self.net_apart(settings, identity | apart)
-                path = self.folder_of(name, identity, own | self.code_apart(home, identity | own))
-                home = replace(home, folder=path, settings=home.settings.changed({"run_dir": str(path)}))
+                path = self.folder_of(name, identity, own | self.code_apart(run_folder, identity | own))
+                placed = run_folder.settings.changed({"run_dir": str(path)})
+                run_folder = replace(run_folder, path=path, settings=placed)
                 if not path.exists():
                     self.try_own_code(of_fold)
-                trials.append(Trial(point, home.as_stored(), plan, confirms))
+                trials.append(Trial(point, run_folder.as_stored(), plan, confirms))
         return trials
 
     def each_fold(self, settings: Settings) -> dict[str, Settings]:
@@ -183,13 +188,13 @@ class Planner:
             return {}
         return {"net's name": name}
 
-    def code_apart(self, home: Home, hashed: dict[str, Any]) -> dict[str, Any]:
+    def code_apart(self, run_folder: RunFolder, hashed: dict[str, Any]) -> dict[str, Any]:
         """An edited net, module or callback gets folders of its own."""
-        if not code_in(home.identity):
+        if not code_in(run_folder.identity):
             return {}
-        code, first = {"code": code_hash(home.identity)}, self.existing.get(short_hash(hashed))
-        is_edited = first and replace(home, folder=first).edits(state_of(first))
-        return code if is_edited or home.settings.module or short_hash(hashed | code) in self.existing else {}
+        code, first = {"code": code_hash(run_folder.identity)}, self.existing.get(short_hash(hashed))
+        is_edited = first and replace(run_folder, path=first).edits(state_of(first))
+        return code if is_edited or run_folder.settings.module or short_hash(hashed | code) in self.existing else {}
 
     def try_own_code(self, settings: Settings) -> None:
         """Once for each net, module and batch size."""
@@ -216,7 +221,7 @@ class Planner:
         by_folder: dict[Path, list[Trial]] = {}
         for values in points:
             trials = self.trials(dict(zip(axes, values)), self.spec.seeds)
-            twin = by_folder.setdefault(trials[0].home.folder, trials)
+            twin = by_folder.setdefault(trials[0].run_folder.path, trials)
             if twin is not trials:
                 both = dict.fromkeys(json.dumps(some[0].point) for some in (twin, trials))
                 raise InputError(f"the sweep has the same setting twice: {' and '.join(both)}")
@@ -239,7 +244,7 @@ def stacks_of(trials: Sequence[Trial], most: int | None, ranks: int) -> list[lis
         shapes.setdefault(id(trial.plan), []).append(trial)
     stacks = []
     for alike in shapes.values():
-        size = largest_stack(alike[0].plan, alike[0].home.images, most) if can_stack(alike[0].plan) else 1
+        size = largest_stack(alike[0].plan, alike[0].run_folder.images, most) if can_stack(alike[0].plan) else 1
         count = min(len(alike), max(math.ceil(len(alike) / size), math.ceil(ranks / len(shapes))))
         stacks += [alike[n * len(alike) // count : (n + 1) * len(alike) // count] for n in range(count)]
     order = {id(trial): n for n, trial in enumerate(trials)}

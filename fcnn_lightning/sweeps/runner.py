@@ -106,7 +106,7 @@ class Worker:
         trials: dict[Path, Trial] = {}
         unjudged: list[Trial] = []  # the winner so far, and the trials since it was chosen
         for planned in rounds:
-            earlier, trials = trials, {trial.home.folder: trial for trial in planned}
+            earlier, trials = trials, {trial.run_folder.path: trial for trial in planned}
             new = [trial for place, trial in trials.items() if place not in earlier]
             unjudged += new
             if not (todo := self.survey(new)):
@@ -137,13 +137,13 @@ class Worker:
         return manifest | ({"space": self.space} if self.space else {})
 
     def read(self, trials: Sequence[Trial]) -> Sweep:
-        nets = {trial.home.folder: trial.home.settings.net for trial in trials}
-        modules = {trial.home.folder: trial.home.settings.module for trial in trials}
+        nets = {trial.run_folder.path: trial.run_folder.settings.net for trial in trials}
+        modules = {trial.run_folder.path: trial.run_folder.settings.module for trial in trials}
         return Sweep(self.folder, self.manifest(trials), nets, modules)
 
     def survey(self, trials: Sequence[Trial]) -> list[Trial]:
         """Refuse foreign folders, repair finished ones, give advice, and return the trials that are still to run."""
-        states = [trial.home.state() if trial.home.folder.exists() else State() for trial in trials]
+        states = [trial.run_folder.state() if trial.run_folder.path.exists() else State() for trial in trials]
         todo = [trial for trial, state in zip(trials, states) if state.kind in ("new", "unfinished")]
         self.count += len(trials)
         if self.rank > 0 or not trials:  # a search may draw only settings that it has tried
@@ -151,8 +151,8 @@ class Worker:
         notice(f"{counted(len(trials), 'trial')} in {self.folder}, {len(todo):,} to run.")
         for trial, state in zip(trials, states):
             if state.kind == "finished" and state.faults:
-                with suppress(FolderBusy), locked(trial.home.folder):
-                    trial.home.mend(trial.home.state())
+                with suppress(FolderBusy), locked(trial.run_folder.path):
+                    trial.run_folder.repair(trial.run_folder.state())
             self.advisor.on_hardware_and_data(trial, state)
         self.advisor.on_settings(todo)
         return todo
@@ -180,25 +180,27 @@ class Worker:
                     notice(f"A stack of {len(stack)} trials ran out of memory. Trying half as many at once.")
                     queue.extendleft([stack[half:], stack[:half]])
                     continue
-                write_atomically(stack[0].home.folder / FAILED, f"{error}\n")
-                reached = {stack[0].home.folder}
+                write_atomically(stack[0].run_folder.path / FAILED, f"{error}\n")
+                reached = {stack[0].run_folder.path}
             busy_in_a_row = 0
-            held_by_others = [t for t in stack if t.home.folder not in reached and not outcome_of(t.home.folder)]
+            held_by_others = [
+                t for t in stack if t.run_folder.path not in reached and not outcome_of(t.run_folder.path)
+            ]
             if held_by_others and wait:
                 queue.append(held_by_others)
             left -= len(stack) - len(held_by_others)
             seconds_each = (time.monotonic() - started) / max(1, len(todo) - left)
             self.announce(stack, reached, left, seconds_each)
-        return time.monotonic() < self.deadline or all(outcome_of(trial.home.folder) for trial in todo)
+        return time.monotonic() < self.deadline or all(outcome_of(trial.run_folder.path) for trial in todo)
 
     def launch(self, stack: Sequence[Trial]) -> set[Path]:
         """Train a stack, and return the folders that this process got to."""
-        return {home.folder for home in launch_trials([trial.home for trial in stack], self.deadline)}
+        return {run_folder.path for run_folder in launch_trials([trial.run_folder for trial in stack], self.deadline)}
 
     def announce(self, stack: Sequence[Trial], reached: set[Path], left: int, seconds_each: float) -> None:
         estimate = f", about {timedelta(seconds=round(seconds_each * left))} left" if left else ""
         for number, trial in enumerate(stack, self.count - left - len(stack) + 1):
-            if (folder := trial.home.folder) in reached:
+            if (folder := trial.run_folder.path) in reached:
                 outcome = outcome_of(folder) or "out of time, saved"
                 notice(f"[{number}/{self.count}] {folder.name}: {outcome}{estimate}")
 

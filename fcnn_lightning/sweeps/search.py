@@ -76,7 +76,7 @@ class Searcher:
                     config = state_of(folder).config
                     self.as_params(point := {key: config[key] for key in self.space})
                     its = self.planner.trials(point, [config["seed_everything"]], f"{int(match[1]):03},")
-                    if any(trial.home.folder == folder for trial in its):
+                    if any(trial.run_folder.path == folder for trial in its):
                         found[int(match[1])] = self.trials(int(match[1]), point)
         return found
 
@@ -137,5 +137,5 @@ def in_order(numbered: dict[int, list[Trial]]) -> list[Trial]:
 
 def validation(trials: list[Trial]) -> float | None:
     """The mean over a setting's seeds and folds, or None if one of them diverged or failed."""
-    results = [state_of(trial.home.folder).result for trial in trials]
+    results = [state_of(trial.run_folder.path).result for trial in trials]
     return fmean(result["val_accuracy"] for result in results if result) if all(results) else None

@@ -11,8 +11,8 @@ from lightning.pytorch.plugins.io import CheckpointIO
 from ..errors import InputError
 from ..runs.folder import CHECKPOINT, FORMAT, RUN_KEY, checksum, read_checkpoint, write_checkpoint
 from ..speed.lightning_loop import set_position
-from .home import Home
 from .recorder import Recorder
+from .run_folder import RunFolder
 from .stopping import Paused, Stopping
 
 OUR_CALLBACKS = {"Recorder", "FinalWeights"}  # that have a state
@@ -34,9 +34,9 @@ class AtomicIO(CheckpointIO):
 class Checkpoints(Callback):
     """Saves just before a batch, when all that belongs to earlier batches is done and nothing else is begun."""
 
-    def __init__(self, home: Home, recorder: Recorder, stopping: Stopping) -> None:
-        self.path, self.identity = home.folder / CHECKPOINT, home.identity
-        self.seconds_between = home.settings["checkpoint_seconds"]
+    def __init__(self, run_folder: RunFolder, recorder: Recorder, stopping: Stopping) -> None:
+        self.path, self.identity = run_folder.path / CHECKPOINT, run_folder.identity
+        self.seconds_between = run_folder.settings["checkpoint_seconds"]
         self.recorder, self.timetable, self.stopping = recorder, recorder.timetable, stopping
         self.finished = False
         self.position = 0, 0  # the epoch, and how many of its batches are done

@@ -8,8 +8,8 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from ..errors import Diverged, InputError, Interrupted, OutOfMemory, RunFailed
-from .home import Home
 from .plan import Plan
+from .run_folder import RunFolder
 from .stopping import OUT_OF_TIME, Paused, Stopping
 
 # torch and Lightning give these no error type of their own, so their words are all that we can go by.
@@ -23,8 +23,8 @@ WRONG_FLAG = ("`val_check_interval`", "Early stopping")
 
 
 @contextmanager
-def explaining_failures(homes: Sequence[Home], plan: Plan, stopping: Stopping) -> Iterator[None]:
-    where = homes[0].folder if len(homes) == 1 else homes[0].folder.parent
+def explaining_failures(run_folders: Sequence[RunFolder], plan: Plan, stopping: Stopping) -> Iterator[None]:
+    where = run_folders[0].path if len(run_folders) == 1 else run_folders[0].path.parent
     try:
         yield
     except Paused as pause:
@@ -33,9 +33,9 @@ def explaining_failures(homes: Sequence[Home], plan: Plan, stopping: Stopping) -
     except (MisconfigurationException, ValueError, RuntimeError, MemoryError) as error:
         explained = explain(error)
         if plan.hardware.is_first and isinstance(explained, InputError | RunFailed) and not isinstance(error, Diverged):
-            for home in homes:
+            for run_folder in run_folders:
                 with suppress(OSError):
-                    home.vacate()
+                    run_folder.clear()
         if explained is error:
             raise
         traceback.clear_frames(error.__traceback__)  # which would keep the memory that ran out

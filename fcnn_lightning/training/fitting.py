@@ -23,7 +23,6 @@ from .checkpoints import Checkpoints
 from .final_weights import FinalWeights
 from .histograms import Histograms
 from .history import MetricHistory
-from .home import Home
 from .logger import FolderLogger
 from .model_recorder import ModelRecorder, may_differ_from_its_weights
 from .own_callbacks import noting_changes
@@ -32,6 +31,7 @@ from .progress import Progress
 from .recorder import Recorder
 from .reseeding import Reseeding
 from .result import describe_machine, write_results
+from .run_folder import RunFolder
 from .stacking import StackIO
 from .stopping import Stopping
 from .stopwatch import Stopwatch, training_flops
@@ -45,32 +45,32 @@ BYTES_PER_WEIGHT = 12  # the weight, its gradient and its momentum
 def run_training(
     plan: Plan,
     data: FashionMNISTDataModule,
-    homes: Sequence[Home],
+    run_folders: Sequence[RunFolder],
     start: Path | None,
     stopping: Stopping,
     verbose: bool,
 ) -> None:
     """Train from the checkpoint `start`, if any. Then score the test set, and write each result."""
-    settings, device, is_stack = plan.settings, plan.hardware.device, len(homes) > 1
+    settings, device, is_stack = plan.settings, plan.hardware.device, len(run_folders) > 1
     stopping.deadline = min(stopping.deadline, time.monotonic() + budget(plan))
     started, memory_before = time.perf_counter(), reset_peak_memory(device)
 
     with ExitStack() as context:
         context.enter_context(keeping_random_state())
-        seed_generators(homes[0].settings["seed_everything"], device)
-        model = make_model(plan, homes, data.images)
+        seed_generators(run_folders[0].settings["seed_everything"], device)
+        model = make_model(plan, run_folders, data.images)
 
-        flops = training_flops(model.net, data.images.image_shape) / len(homes)
-        histories = [MetricHistory(home, plan.hardware.is_first) for home in homes]
-        stopwatch = Stopwatch(device, len(homes), flops, started)
+        flops = training_flops(model.net, data.images.image_shape) / len(run_folders)
+        histories = [MetricHistory(run_folder, plan.hardware.is_first) for run_folder in run_folders]
+        stopwatch = Stopwatch(device, len(run_folders), flops, started)
         recorder = Recorder(plan.timetable, histories, stopwatch, partial(describe_machine, plan, memory_before))
-        checkpoints = Checkpoints(homes[0], recorder, stopping)
+        checkpoints = Checkpoints(run_folders[0], recorder, stopping)
         final_weights = FinalWeights(recorder, settings["final_weights"] == "best", plan.has_own_hooks)
         logger = None if is_stack else FolderLogger(histories[0], recorder.note)
 
         ours: list[Callback] = [recorder, ValidationPoints(recorder), checkpoints]
-        if may_differ_from_its_weights(homes[0].identity):
-            ours.append(ModelRecorder(homes[0]))
+        if may_differ_from_its_weights(run_folders[0].identity):
+            ours.append(ModelRecorder(run_folders[0]))
         ours.append(final_weights)  # after the model is checked, since it may put in other weights
         if plan.draws_at_random:
             ours.append(Reseeding(plan.timetable))
@@ -78,7 +78,7 @@ def run_training(
             ours.append(Histograms(recorder, logger))
         if verbose:
             ours.append(Progress(recorder, plan.options.get("enable_progress_bar", True)))
-        trainer = make_trainer(plan, homes[0].folder, ours, logger, StackIO(histories) if is_stack else None)
+        trainer = make_trainer(plan, run_folders[0].path, ours, logger, StackIO(histories) if is_stack else None)
 
         # What the user keeps, a callback or a traceback, must not keep the GPU's memory.
         context.callback(data.release)
@@ -103,13 +103,14 @@ def run_training(
         write_results(trainer, recorder, figures, final_weights.best)
 
 
-def make_model(plan: Plan, homes: Sequence[Home], images: ImageSet) -> FCNNClassifier:
-    each = [home.settings.for_model(images) for home in homes]
-    weights = sum(layer_weights(each[0])) * each[0]["members"] * len(homes)
+def make_model(plan: Plan, run_folders: Sequence[RunFolder], images: ImageSet) -> FCNNClassifier:
+    each = [run_folder.settings.for_model(images) for run_folder in run_folders]
+    weights = sum(layer_weights(each[0])) * each[0]["members"] * len(run_folders)
     if plan.settings.net is None and BYTES_PER_WEIGHT * weights > total_memory(plan.hardware.device):
         raise MemoryError  # before the system kills the process for trying
-    if len(homes) > 1:
-        model: FCNNClassifier = make_trials(each, [home.settings["seed_everything"] for home in homes])
+    if len(run_folders) > 1:
+        seeds = [run_folder.settings["seed_everything"] for run_folder in run_folders]
+        model: FCNNClassifier = make_trials(each, seeds)
     else:
         model = (plan.settings.module or FCNNClassifier)(**each[0], net=plan.settings.net)
     # `log` costs more than a small update, so it is only for callbacks that may monitor the batches' loss.

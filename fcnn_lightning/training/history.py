@@ -10,12 +10,12 @@ from tensorboard.compat.proto.event_pb2 import Event
 from ..runs.curves import CurveFiles
 from ..runs.folder import DIVERGED, Point
 from ..storage import write_atomically
-from .home import Home
+from .run_folder import RunFolder
 
 
 class MetricHistory:
-    def __init__(self, home: Home, writes: bool) -> None:
-        self.home, self.writes = home, writes
+    def __init__(self, run_folder: RunFolder, writes: bool) -> None:
+        self.run_folder, self.writes = run_folder, writes
         self.failure: str | None = None
         self.files: CurveFiles | None = None
         self.points: list[Point] = []
@@ -34,20 +34,23 @@ class MetricHistory:
         events, self.events = self.events, []
         if self.writes:
             if self.files is None:
-                self.files = CurveFiles(self.home.folder, self.points, self.home.settings.shown(), self.event_bytes)
+                self.files = CurveFiles(
+                    self.run_folder.path, self.points, self.run_folder.settings.shown(), self.event_bytes
+                )
             self.event_bytes = self.files.add_other_events(events)
             self.files.update(self.points)
 
     def fail(self, what: str) -> None:
         if self.failure:
             return
+        lr = self.run_folder.settings["model.lr"]
         self.failure = (
-            f"training diverged: {what}. Lower model.lr (now {self.home.settings['model.lr']:g}), say to a tenth, in a "
+            f"training diverged: {what}. Lower model.lr (now {lr:g}), say to a tenth, in a "
             "new run folder. The last good checkpoint, if one was due, is kept."
         )
         if self.writes:
             self.write()
-            write_atomically(self.home.folder / DIVERGED, f"{self.failure}\n")
+            write_atomically(self.run_folder.path / DIVERGED, f"{self.failure}\n")
 
     def add(self, step: int, epoch: int, values: Point) -> None:
         if not self.failure:

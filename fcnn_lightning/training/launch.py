@@ -24,10 +24,10 @@ from ..speed.randomness import keeping_random_state
 from .advice import before_training
 from .failures import explaining_failures
 from .fitting import run_training
-from .home import Home, find_home
 from .own_callbacks import advice_on, forget_earlier_runs
 from .plan import Plan, make_plan
 from .progress import opening, quiet_lightning
+from .run_folder import RunFolder, find_run_folder
 from .stopping import Stopping
 
 
@@ -49,89 +49,89 @@ def start_or_resume(settings: Settings, images: ImageSet | None, verbose: bool) 
         forget_earlier_runs(settings.callbacks)
         data = make_data(settings, images)
         plan = make_plan(settings, data)
-        home = find_home(settings, data.images, plan.hardware)
-        if home.images is not data.images:
-            data = make_data(settings, home.images)
+        run_folder = find_run_folder(settings, data.images, plan.hardware)
+        if run_folder.images is not data.images:
+            data = make_data(settings, run_folder.images)
             plan = make_plan(settings, data)
 
-        state, writes = home.state(), plan.hardware.is_first
+        state, writes = run_folder.state(), plan.hardware.is_first
         if not state.checkpoint:
             for warning in settings.try_own_code(data):
                 notice(warning)
         if writes and (state.kind != "finished" or state.faults):
-            lock.enter_context(locked(home.folder))
-            state = home.state()  # another process may have been here meanwhile
-        start, news = (None, []) if state.kind == "finished" else find_start(home, state)
+            lock.enter_context(locked(run_folder.path))
+            state = run_folder.state()  # another process may have been here meanwhile
+        start, news = (None, []) if state.kind == "finished" else find_start(run_folder, state)
         if writes:
-            home.mend(state)
+            run_folder.repair(state)
 
         if state.kind == "finished":
             if writes and verbose:
-                notice(home.why_not_trained(state, plan.hardware))
+                notice(run_folder.why_not_trained(state, plan.hardware))
         else:
             if writes and verbose:
-                announce(plan, data, home, news)
+                announce(plan, data, run_folder, news)
             stopping = Stopping(math.inf)
-            with explaining_failures([home], plan, stopping):
-                run_training(plan, data, [home], start, stopping, verbose)
-    return home.folder
+            with explaining_failures([run_folder], plan, stopping):
+                run_training(plan, data, [run_folder], start, stopping, verbose)
+    return run_folder.path
 
 
-def announce(plan: Plan, data: FashionMNISTDataModule, home: Home, news: list[str]) -> None:
-    lines = [*opening(plan, data), f"run        {home.folder}", plan.hardware.fallback, *news]
+def announce(plan: Plan, data: FashionMNISTDataModule, run_folder: RunFolder, news: list[str]) -> None:
+    lines = [*opening(plan, data), f"run        {run_folder.path}", plan.hardware.fallback, *news]
     if data.source == "sample":  # where the sample stands in for another source, that has been said already
         lines.append(SAMPLE_WARNING)
     lines += before_training(plan.settings, plan.timetable) + advice_on(plan.options["callbacks"])
     notice("\n".join(line for line in lines if line))
 
 
-def launch_trials(homes: Sequence[Home], deadline: float) -> list[Home]:
+def launch_trials(run_folders: Sequence[RunFolder], deadline: float) -> list[RunFolder]:
     """Train a sweep's trials together, and return those that this process got to.
 
     Whoever holds the first has the stack. At `deadline`, on the monotonic clock, they are saved and left.
     """
     with undisturbing(), ExitStack() as locks:
-        locks.enter_context(locked(homes[0].folder))
-        together: dict[Any, list[tuple[Home, State]]] = {}
-        for home in homes:
+        locks.enter_context(locked(run_folders[0].path))
+        together: dict[Any, list[tuple[RunFolder, State]]] = {}
+        for run_folder in run_folders:
             with suppress(FolderBusy):
-                if home is not homes[0]:
-                    locks.enter_context(locked(home.folder))
-                if (state := home.state()).kind in ("new", "unfinished"):
+                if run_folder is not run_folders[0]:
+                    locks.enter_context(locked(run_folder.path))
+                if (state := run_folder.state()).kind in ("new", "unfinished"):
                     # Only those that were saved together go on together: a kill may fall between two of them.
                     saved = state.checkpoint and state.checkpoint["callbacks"]["Recorder"]["seconds"]
-                    together.setdefault(saved, []).append((home, state))
-        reached: list[Home] = []
+                    together.setdefault(saved, []).append((run_folder, state))
+        reached: list[RunFolder] = []
         for group in together.values():
             if not reached or time.monotonic() < deadline:
                 carry_on_together(group, Stopping(deadline))
-                reached += [home for home, _ in group]
+                reached += [run_folder for run_folder, _ in group]
         return reached
 
 
-def carry_on_together(group: list[tuple[Home, State]], stopping: Stopping) -> None:
+def carry_on_together(group: list[tuple[RunFolder, State]], stopping: Stopping) -> None:
     first, state = group[0]
     data = make_data(first.settings, first.images)
-    plan, homes = make_plan(first.settings, data), [home for home, _ in group]
+    plan, run_folders = make_plan(first.settings, data), [run_folder for run_folder, _ in group]
     start, _ = find_start(first, state)
-    for home, state in group:
-        home.mend(state)
-    with suppress(Diverged), explaining_failures(homes, plan, stopping):
-        run_training(plan, data, homes, start, stopping, verbose=False)
+    for run_folder, state in group:
+        run_folder.repair(state)
+    with suppress(Diverged), explaining_failures(run_folders, plan, stopping):
+        run_training(plan, data, run_folders, start, stopping, verbose=False)
 
 
-def find_start(home: Home, state: State) -> tuple[Path | None, list[str]]:
+def find_start(run_folder: RunFolder, state: State) -> tuple[Path | None, list[str]]:
     """The checkpoint to go on from, and what to tell the user."""
-    settings = home.settings
+    settings = run_folder.settings
     if state.checkpoint:
-        start = home.folder / CHECKPOINT
+        start = run_folder.path / CHECKPOINT
     elif settings["ckpt_path"]:
         start = Path(settings["ckpt_path"]).expanduser()
     else:
         return None, []
     checkpoint = read_checkpoint(start)  # whole, so that damage shows before anything is written
     record, epochs = checkpoint[RUN_KEY], settings["trainer.max_epochs"]
-    changes = check_start(start, record["identity"], home.identity)
+    changes = check_start(start, record["identity"], run_folder.identity)
     is_over = 0 <= epochs <= record["epoch"] or 0 <= settings["trainer.max_steps"] <= checkpoint["global_step"]
     if not state.checkpoint and changes and is_over:
         raise InputError(f"{start} has no training left to apply changes to. Raise trainer.max_epochs or max_steps.")

@@ -22,7 +22,7 @@ class FolderLogger(Logger):
 
     def __init__(self, history: MetricHistory, note: Callable[[Point], None]) -> None:
         super().__init__()
-        self.folder, self.note = history.home.folder, note
+        self.folder, self.note = history.run_folder.path, note
         self.experiment = Experiment(history)
 
     @property
@@ -67,7 +67,7 @@ class Experiment:
                 history.events.append(event)
 
             def get_logdir(self) -> str:
-                return str(history.home.folder)
+                return str(history.run_folder.path)
 
             def flush(self) -> None:
                 """The recorder writes about twice a second."""
@@ -79,4 +79,4 @@ class Experiment:
                 vars(self)["all_writers"] = self.all_writers or {}  # where add_scalars keeps those of its subfolders
                 return ToHistory()
 
-        return Writer(history.home.folder)
+        return Writer(history.run_folder.path)

@@ -9,7 +9,7 @@ from ..own_code.subclass import overrides
 from ..runs.folder import MODEL_KEY, RUN_KEY
 from ..runs.model_record import can_compare, gives_recorded_logits, other_model, record_logits
 from ..settings.identity import Identity
-from .home import Home
+from .run_folder import RunFolder
 
 
 def may_differ_from_its_weights(identity: Identity) -> bool:
@@ -18,9 +18,9 @@ def may_differ_from_its_weights(identity: Identity) -> bool:
 
 
 class ModelRecorder(Callback):
-    def __init__(self, home: Home) -> None:
-        self.settings, self.identity = home.settings, home.identity
-        self.model_settings = home.settings.for_model(home.images)
+    def __init__(self, run_folder: RunFolder) -> None:
+        self.settings, self.identity = run_folder.settings, run_folder.identity
+        self.model_settings = run_folder.settings.for_model(run_folder.images)
         self.plain_at_start: dict[str, Any] = {}
         self.to_compare: dict[str, Any] = {}
 

@@ -37,7 +37,7 @@ def write_results(trainer: Any, recorder: Recorder, figures: dict[str, Any], bes
             "versions": versions(),
             "checksum": checksum(member_of(weights, number) if trials > 1 else weights),
         }
-        write_json(history.home.folder / RESULT, result)
+        write_json(history.run_folder.path / RESULT, result)
 
 
 def describe_machine(plan: Plan, memory_before: int, trainer: Any) -> dict[str, Any]:

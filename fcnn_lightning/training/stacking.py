@@ -72,10 +72,10 @@ class StackIO(AtomicIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         for number, history in enumerate(self.histories):
             if not history.failure:
-                write_checkpoint(history.home.folder / CHECKPOINT, checkpoint_of_trial(checkpoint, number, history))
+                write_checkpoint(history.run_folder.path / CHECKPOINT, checkpoint_of_trial(checkpoint, number, history))
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        each = [read_checkpoint(history.home.folder / CHECKPOINT) for history in self.histories]
+        each = [read_checkpoint(history.run_folder.path / CHECKPOINT) for history in self.histories]
         for checkpoint, history in zip(each, self.histories):
             history.load_state_dict(checkpoint["callbacks"]["Recorder"])
         optimizers = [checkpoint["optimizer_states"][0] for checkpoint in each]
@@ -86,10 +86,10 @@ class StackIO(AtomicIO):
 
 def checkpoint_of_trial(stack: dict[str, Any], number: int, history: MetricHistory) -> dict[str, Any]:
     """What the trial would have saved alone."""
-    home, (optimizer,) = history.home, stack["optimizer_states"]
-    settings = home.settings.for_model(home.images)
+    run_folder, (optimizer,) = history.run_folder, stack["optimizer_states"]
+    settings = run_folder.settings.for_model(run_folder.images)
     weights = member_of(stack["state_dict"], number, STACKED)
-    record = stack[RUN_KEY] | {"identity": home.identity}
+    record = stack[RUN_KEY] | {"identity": run_folder.identity}
     if record["finished"]:
         record["checksum"] = checksum({name: tensor for name, tensor in weights.items() if name.startswith("net.")})
     own_options = {"lr": settings["lr"], LAST_SET: settings["lr"], "weight_decay": settings["weight_decay"]}
@@ -100,7 +100,7 @@ def checkpoint_of_trial(stack: dict[str, Any], number: int, history: MetricHisto
         "optimizer_states": [{"state": state, "param_groups": groups}],
         "hyper_parameters": settings,
         "datamodule_hyper_parameters": stack["datamodule_hyper_parameters"]
-        | {"seed": home.settings["seed_everything"]},
+        | {"seed": run_folder.settings["seed_everything"]},
         "callbacks": {"Recorder": stack["callbacks"]["Recorder"] | history.state_dict()},
         RUN_KEY: record,
     }

@@ -182,7 +182,7 @@ def test_ten_thousand_trials_are_planned_without_the_parser_or_a_trainer_for_eac
     grid = {"model.label_smoothing": [n / 2500 for n in range(2500)], "model.num_layers": [1, 2]}
     misses = parse_once.cache_info().misses
     planned = Planner(check_spec(SPEC | {"grid": grid}), Path(), Path("out"), 0).grid()
-    assert len({trial.home.folder.name[-8:] for trial in planned}) == 10_000
+    assert len({trial.run_folder.path.name[-8:] for trial in planned}) == 10_000
     assert calls == ["trainer"] and parse_once.cache_info().misses <= misses + 1
 
 

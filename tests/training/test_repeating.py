@@ -17,7 +17,7 @@ from fcnn_lightning.data import sources
 from fcnn_lightning.hardware import Hardware
 from fcnn_lightning.model.preprocess import Preprocess
 from fcnn_lightning.settings.parsing import from_python
-from fcnn_lightning.training.home import find_home
+from fcnn_lightning.training.run_folder import find_run_folder
 
 from ..recipes import NOISY, SMALL, weights
 
@@ -76,12 +76,12 @@ def test_a_cpu_run_does_not_pass_for_the_gpus(sample, monkeypatch):
     fallen = train("cpu", SMALL)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A100")
     card, settings = Hardware(torch.device("cuda", 0), [0], "32-true"), from_python("cpu", SMALL)
-    assert find_home(settings, sample, card).folder == Path(f"{fallen.path}-gpu")
-    named = find_home(replace(settings, values=settings.values | {"run_dir": str(fallen.path)}), sample, card)
-    assert named.folder == fallen.path
+    assert find_run_folder(settings, sample, card).path == Path(f"{fallen.path}-gpu")
+    named = find_run_folder(replace(settings, values=settings.values | {"run_dir": str(fallen.path)}), sample, card)
+    assert named.path == fallen.path
     assert "trained on the CPU, not on this A100" in named.why_not_trained(named.state(), card)
     (fallen.path / "result.json").write_text(json.dumps(fallen.result | {"device": "cuda"}))
-    assert find_home(settings, sample, card).folder == fallen.path
+    assert find_run_folder(settings, sample, card).path == fallen.path
 
 
 @pytest.mark.gpu

@@ -87,7 +87,7 @@ class Outcome:
             elif not trial.rate:
                 parts.append(wrap(f"The {name} script {trial.ending}, with too few updates to time one."))
         if self.has_crashed:
-            return [*parts, f"Do not use {self.output} before you have mended that."]
+            return [*parts, f"Do not use {self.output} before you have fixed that."]
         if self.speedup:
             parts.append(wrap(f"{speed_verdict(self.speedup)} {late_start(original, fixed)}"))
             parts.append(wrap(learning_verdict(self.learning)))

@@ -1,4 +1,4 @@
-"""A run's folder, for the one who writes to it: choosing it, refusing another run's, and mending it."""
+"""A run's folder, for the one who writes to it: choosing it, refusing another run's, and repairing it."""
 
 import glob
 import itertools
@@ -52,15 +52,15 @@ ROUNDING = 0.02  # more accuracy than another machine or precision can explain
 
 
 @dataclass(frozen=True)
-class Home:
-    folder: Path
+class RunFolder:
+    path: Path
     settings: Settings
     identity: Identity
     images: ImageSet
 
     def state(self) -> State:
         """Refuses a folder that holds anything but this very run."""
-        folder = self.folder
+        folder = self.path
         if folder.exists() and not folder.is_dir():
             raise InputError(f"run_dir {folder} is a file, not a folder")
         state = state_of(folder)
@@ -93,7 +93,7 @@ class Home:
         """Its checkpoints have neither a hash of the code nor logits, so the test score has to tell."""
         if self.settings.net is None or not state.result or not state.checkpoint or MODEL_KEY in state.checkpoint:
             return {}
-        trained, test = Trained.load(self.folder / CHECKPOINT, self.settings.net), self.images.test
+        trained, test = Trained.load(self.path / CHECKPOINT, self.settings.net), self.images.test
         if trained.fingerprint != self.images.fingerprint or len(test) != state.result["test_count"]:
             return {}
         with seeded(0):
@@ -107,18 +107,18 @@ class Home:
         net, module = self.settings.net, self.settings.module
         if (net is not None or module is not None) and MODEL_KEY in (state.checkpoint or {}):
             try:
-                Trained.load(self.folder / CHECKPOINT, net, module)
+                Trained.load(self.path / CHECKPOINT, net, module)
             except OtherModel:
                 raise
             except InputError:
                 pass  # its result stands, and whatever needs its weights says what is wrong with them
 
-    def as_stored(self) -> "Home":
+    def as_stored(self) -> "RunFolder":
         """With the hashes of the code that the folder already has, if this is the same run all the same.
 
         An earlier release stored none. And the script that made an instance without a seed must be able to resume it.
         """
-        if not code_in(self.identity) or not (state := state_of(self.folder)).checkpoint:
+        if not code_in(self.identity) or not (state := state_of(self.path)).checkpoint:
             return self
         stored = state.identity or {}
         edits = differences(without_code(self.identity) | code_in(stored), self.identity)
@@ -132,14 +132,14 @@ class Home:
         if list(changed) != ["trainer.max_epochs"] or more <= 0:
             return ""
         call, flag = (
-            f"Run.open({str(self.folder)!r}).extend({more})",
-            f"--ckpt_path {shell_quoted(self.folder / CHECKPOINT)}",
+            f"Run.open({str(self.path)!r}).extend({more})",
+            f"--ckpt_path {shell_quoted(self.path / CHECKPOINT)}",
         )
         return f" To train this one for longer, {option(f'add {flag} too, or in Python call {call}', f'call {call}')}."
 
-    def mend(self, state: State) -> None:
-        """Write what is missing or wrong, and what the coming sitting needs. Call it with the lock held."""
-        finished, folder = state.kind == "finished", self.folder
+    def repair(self, state: State) -> None:
+        """Write what is missing or wrong, and what the coming launch needs. Call it with the lock held."""
+        finished, folder = state.kind == "finished", self.path
         if finished and not state.faults:
             return
         if state.faults:
@@ -159,55 +159,56 @@ class Home:
         if finished and state.faults.keys() & {METRICS, EVENTS}:
             CurveFiles(folder, state.points, self.settings.shown())
         for leftover in (*folder.glob(f".*{PARTIAL}"), *folder.glob(DIVERGED), *folder.glob(FAILED)):
-            leftover.unlink()
+            with writing(leftover):
+                leftover.unlink(missing_ok=True)
 
-    def vacate(self) -> None:
+    def clear(self) -> None:
         """After a failure before anything was saved, free the folder for the corrected command."""
-        if not (self.folder / CHECKPOINT).exists() and not any(self.folder.glob("*.old")):
+        if not (self.path / CHECKPOINT).exists() and not any(self.path.glob("*.old")):
             for path in (
-                *self.folder.glob(f"{EVENTS}.*"),
-                *(self.folder / name for name in (METRICS, OTHER_EVENTS, TEST_SET, CONFIG, MANIFEST)),
+                *self.path.glob(f"{EVENTS}.*"),
+                *(self.path / name for name in (METRICS, OTHER_EVENTS, TEST_SET, CONFIG, MANIFEST)),
             ):
                 path.unlink(missing_ok=True)
 
     def why_not_trained(self, state: State, hardware: Hardware) -> str:
         if is_stand_in(state, hardware):
             return (
-                f"WARNING: {self.folder} was trained on the CPU, not on this {device_name(hardware.device)}, and the "
+                f"WARNING: {self.path} was trained on the CPU, not on this {device_name(hardware.device)}, and the "
                 "figures below are the CPU's. To train on the GPU, choose another run folder, or name none."
             )
         others = option("--run_dir or --seed_everything", "run_dir or seed_everything")
-        return f"{self.folder} is finished. To train afresh, delete it, or choose another {others}."
+        return f"{self.path} is finished. To train afresh, delete it, or choose another {others}."
 
 
-def find_home(settings: Settings, images: ImageSet, hardware: Hardware) -> Home:
+def find_run_folder(settings: Settings, images: ImageSet, hardware: Hardware) -> RunFolder:
     if settings["run_dir"] and (manifest := read_record(Path(settings["run_dir"], MANIFEST).expanduser(), "identity")):
         images = images.as_stored(manifest["identity"].get("data"))
     identity = identity_of(settings, images)
     if settings["ckpt_path"]:
         identity |= starting_point(settings, identity)
     folder = Path(settings["run_dir"] or f"runs/{settings.name}-{short_hash(identity)}").expanduser()
-    home = Home(folder, settings, identity, images)
+    run_folder = RunFolder(folder, settings, identity, images)
     if code_in(identity) and not settings["run_dir"]:
-        home = for_this_code(home)
-    home = home.as_stored()
-    if INITIAL_WEIGHTS in differences(home.identity, identity) and hardware.is_first:
-        notice(f"{home.folder} began with other initial weights than this instance has, and goes on from its own.")
-    if not settings["run_dir"] and hardware.device.type == "cuda" and is_stand_in(home.state(), hardware):
-        folder = home.folder
-        home = replace(home, folder=folder.with_name(f"{folder.name}-gpu"))
-        notice(f"{folder} was trained on the CPU. Now that there is a GPU, the run is {home.folder}.")
-    return home
+        run_folder = for_this_code(run_folder)
+    run_folder = run_folder.as_stored()
+    if INITIAL_WEIGHTS in differences(run_folder.identity, identity) and hardware.is_first:
+        notice(f"{run_folder.path} began with other initial weights than this instance has, and goes on from its own.")
+    if not settings["run_dir"] and hardware.device.type == "cuda" and is_stand_in(run_folder.state(), hardware):
+        folder = run_folder.path
+        run_folder = replace(run_folder, path=folder.with_name(f"{folder.name}-gpu"))
+        notice(f"{folder} was trained on the CPU. Now that there is a GPU, the run is {run_folder.path}.")
+    return run_folder
 
 
-def for_this_code(home: Home) -> Home:
+def for_this_code(run_folder: RunFolder) -> RunFolder:
     """The first version of the user's code gets the default folder, and each edited one a folder beside it."""
-    usual = home.folder
-    edited = usual.with_name(f"{usual.name}-{code_hash(home.identity)}")
+    usual = run_folder.path
+    edited = usual.with_name(f"{usual.name}-{code_hash(run_folder.identity)}")
     for folder in (edited, usual, *sorted(usual.parent.glob(f"{glob.escape(usual.name)}-{'?' * 8}"))):
-        if folder.exists() and not replace(home, folder=folder).as_stored().edits(state_of(folder)):
-            return replace(home, folder=folder)
-    return replace(home, folder=edited) if usual.exists() else home
+        if folder.exists() and not replace(run_folder, path=folder).as_stored().edits(state_of(folder)):
+            return replace(run_folder, path=folder)
+    return replace(run_folder, path=edited) if usual.exists() else run_folder
 
 
 def starting_point(settings: Settings, identity: Identity) -> Identity:

@@ -97,3 +97,12 @@ def record_ends(content: bytes) -> list[int]:
         (length,) = struct.unpack_from("<Q", content, ends[-1])
         ends.append(ends[-1] + 16 + length)
     return ends
+
+
+def outcome_of(folder: Path) -> str | None:
+    """How a sweep's trial has ended, in a few words, or None if it has not."""
+    if result := read_record(folder / RESULT, "val_accuracy"):
+        return f"validation {result['val_accuracy']:.2%}"
+    if (folder / DIVERGED).exists():
+        return "diverged"
+    return "out of memory" if (folder / FAILED).exists() else None

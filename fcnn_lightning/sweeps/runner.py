@@ -16,16 +16,19 @@ from ..errors import FolderBusy, InputError, OutOfMemory, check_range
 from ..model.classifier import FCNNClassifier
 from ..model.own_net import NetMaker
 from ..own_code.importing import imported
-from ..runs.folder import DIVERGED, FAILED, FORMAT, MANIFEST, RESULT, SWEEP_MANIFEST, read_record
+from ..runs.folder import FAILED, FORMAT, MANIFEST, SWEEP_MANIFEST, outcome_of, read_record
 from ..runs.lock import locked
 from ..runs.state import State
 from ..settings.yaml_files import PRESETS, find_config, read_yaml
+from ..speed.threads import using_threads
 from ..storage import write_atomically, write_json
 from ..training.launch import launch_trials
 from ..training.progress import quiet_lightning
 from .advice import Advisor
+from .cores import share_cores
 from .keeping import keep_winners, want_weights
 from .plan import Given, Planner, Trial, stacks_of
+from .processes import ExtraProcesses
 from .results import Sweep
 from .search import ROUND, Searcher
 from .spec import Spec, check_spec
@@ -72,7 +75,11 @@ def run_sweep(
             raise InputError(f"{file}: {error}") from error
         if searcher and rank == 0:
             notice(f"Trying {counted(searcher.search.trials, 'setting')}, {ROUND} a round, then confirming the best.")
-        sweep = Worker(spec, folder, searcher.space if searcher else None, deadline, rank, ranks).run(rounds)
+        worker = Worker(spec, folder, searcher.space if searcher else None, deadline, rank, ranks)
+        try:
+            sweep = worker.run(rounds)
+        finally:
+            worker.extra_processes.stop()
     sweep._data = data
     if rank == 0:
         sweep.write_summary()
@@ -99,25 +106,29 @@ class Worker:
         self.deadline, self.rank, self.ranks = deadline, rank, ranks
         self.advisor = Advisor(spec.seeds)
         self.count = 0  # of the trials so far
+        self.extra_processes = ExtraProcesses()
 
     def run(self, rounds: Iterable[list[Trial]]) -> Sweep:
         """Each round lists all trials so far. A grid has just one."""
         drops_losers = self.spec.keep == "best" and self.rank == 0
         trials: dict[Path, Trial] = {}
         unjudged: list[Trial] = []  # the winner so far, and the trials since it was chosen
-        for planned in rounds:
+        for round_number, planned in enumerate(rounds, 1):
             earlier, trials = trials, {trial.run_folder.path: trial for trial in planned}
             new = [trial for place, trial in trials.items() if place not in earlier]
             unjudged += new
             if not (todo := self.survey(new)):
                 continue
             write_json(self.folder / SWEEP_MANIFEST, self.manifest(trials.values()))
-            # The first rank waits for the trials that others hold, and takes over if they die. In a search, all do.
-            if not self.work_through(todo, wait=self.rank == 0 or bool(self.space)):
+            with using_threads(self.share_out(new, todo, round_number)):
+                # The first rank waits for the trials that others hold, and takes over if they die. In a search, all do.
+                was_in_time = self.work_through(todo, wait=self.rank == 0 or bool(self.space))
+            if not was_in_time:
                 drops_losers = False
                 break
             if drops_losers and self.space:  # as it goes, so that a long search does not fill the disk
                 unjudged = keep_winners(unjudged, self.read(unjudged))
+        self.extra_processes.stop()
         listed = list(trials.values())
         write_json(self.folder / SWEEP_MANIFEST, self.manifest(listed))
         sweep = self.read(listed)
@@ -157,6 +168,14 @@ class Worker:
         self.advisor.on_settings(todo)
         return todo
 
+    def share_out(self, trials: Sequence[Trial], todo: Sequence[Trial], round_number: int) -> int:
+        """Set extra processes to work, where that pays. Returns how many threads this one should use."""
+        wanted = self.spec.processes if self.ranks == 1 else 1
+        sharing = share_cores(stacks_of(trials, self.spec.stack, self.ranks), wanted, round_number)
+        stacks = [[trial.run_folder for trial in stack] for stack in stacks_of(todo, self.spec.stack, self.ranks)]
+        self.extra_processes.give(stacks[1:], min(sharing.processes, len(stacks)) - 1, sharing.threads)
+        return sharing.threads
+
     def work_through(self, todo: Sequence[Trial], wait: bool) -> bool:
         """Run every stack that nobody else holds. Returns whether the time sufficed.
 
@@ -173,7 +192,7 @@ class Worker:
                     queue.append(stack)
                 busy_in_a_row += 1
                 if busy_in_a_row > len(queue) > 0:  # all that is left is in other hands
-                    time.sleep(0.5)
+                    time.sleep(0.1)
                 continue
             except OutOfMemory as error:
                 if (half := len(stack) // 2) > 0:
@@ -200,14 +219,6 @@ class Worker:
     def announce(self, stack: Sequence[Trial], reached: set[Path], left: int, seconds_each: float) -> None:
         estimate = f", about {timedelta(seconds=round(seconds_each * left))} left" if left else ""
         for number, trial in enumerate(stack, self.count - left - len(stack) + 1):
-            if (folder := trial.run_folder.path) in reached:
-                outcome = outcome_of(folder) or "out of time, saved"
-                notice(f"[{number}/{self.count}] {folder.name}: {outcome}{estimate}")
-
-
-def outcome_of(folder: Path) -> str | None:
-    if result := read_record(folder / RESULT, "val_accuracy"):
-        return f"validation {result['val_accuracy']:.2%}"
-    if (folder / DIVERGED).exists():
-        return "diverged"
-    return "out of memory" if (folder / FAILED).exists() else None
+            folder, outcome = trial.run_folder.path, outcome_of(trial.run_folder.path)
+            if folder in reached or (outcome and self.extra_processes.running):  # those say nothing themselves
+                notice(f"[{number}/{self.count}] {folder.name}: {outcome or 'out of time, saved'}{estimate}")

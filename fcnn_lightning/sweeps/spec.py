@@ -10,7 +10,7 @@ from ..errors import InputError, check_range
 from ..settings.yaml_files import flatten
 
 MAX_TRIALS = 10_000
-KEYS = ("base", "set", "grid", "variants", "search", "seeds", "folds", "stack", "keep")
+KEYS = ("base", "set", "grid", "variants", "search", "seeds", "folds", "stack", "processes", "keep")
 RESERVED = ("seed_everything", "run_dir", "ckpt_path")
 
 
@@ -32,6 +32,7 @@ class Spec:
     stack: int | None  # the most trials at once; None is auto
     keep: str
     folds: int | None  # of a cross-validation: each setting is tried on each of them, with every seed
+    processes: int | None = None  # on a CPU; None is auto
 
 
 def check_spec(given: Mapping[str, Any]) -> Spec:
@@ -70,13 +71,21 @@ def check_spec(given: Mapping[str, Any]) -> Spec:
     for part in (given, *variants.values()):
         if "base" in part and not str(part["base"] or "").strip():
             raise InputError("base is empty; name a preset or a file, such as a100")
-    stack, keep = given.get("stack", "auto"), given.get("keep", "all")
-    if stack != "auto" and not (type(stack) is int and stack > 0):
-        raise InputError(f"stack is {reprlib.repr(stack)}; it must be auto, or the most trials to train at once")
+    stack = count_or_auto(given, "stack", "the most trials to train at once")
+    processes = count_or_auto(given, "processes", "how many processes share a CPU's cores")
+    keep = given.get("keep", "all")
     if keep not in ("all", "best"):
         raise InputError(f"keep is {reprlib.repr(keep)}; it must be all or best")
-    most = None if stack == "auto" else stack
-    return Spec(str(given.get("base", "a100")), fixed, grid, variants, search, seeds, most, keep, folds)
+    return Spec(str(given.get("base", "a100")), fixed, grid, variants, search, seeds, stack, keep, folds, processes)
+
+
+def count_or_auto(given: Mapping[str, Any], key: str, meaning: str) -> int | None:
+    value = given.get(key, "auto")
+    if value == "auto":
+        return None
+    if type(value) is not int or value < 1:
+        raise InputError(f"{key} is {reprlib.repr(value)}; it must be auto, or {meaning}")
+    return value
 
 
 def check_keys(given: Mapping[str, Any], keys: tuple[str, ...], what: str) -> None:

@@ -3,6 +3,7 @@
 A single run is a list of one.
 """
 
+import math
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -10,15 +11,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning import Callback
 
 from ..data.datamodule import FashionMNISTDataModule
 from ..data.images import ImageSet
-from ..hardware import reset_peak_memory, tf32, total_memory
+from ..hardware import device_name, reset_peak_memory, tf32, total_memory
 from ..model.assembly import layer_weights
 from ..model.classifier import FCNNClassifier
 from ..speed.onednn import using_onednn
 from ..speed.randomness import keeping_random_state, seed_generators
+from ..speed.threads import threads_for, using_threads
 from .checkpoints import Checkpoints
 from .final_weights import FinalWeights
 from .histograms import Histograms
@@ -63,7 +66,8 @@ def run_training(
         flops = training_flops(model.net, data.images.image_shape) / len(run_folders)
         histories = [MetricHistory(run_folder, plan.hardware.is_first) for run_folder in run_folders]
         stopwatch = Stopwatch(device, len(run_folders), flops, started)
-        recorder = Recorder(plan.timetable, histories, stopwatch, partial(describe_machine, plan, memory_before))
+        describe = partial(describe_machine, plan, device_name(device), memory_before)
+        recorder = Recorder(plan.timetable, histories, stopwatch, describe)
         checkpoints = Checkpoints(run_folders[0], recorder, stopping)
         final_weights = FinalWeights(recorder, settings["final_weights"] == "best", plan.has_own_hooks)
         logger = None if is_stack else FolderLogger(histories[0], recorder.note)
@@ -88,6 +92,9 @@ def run_training(
         context.enter_context(tf32(device, wanted=not plan.stock_reason or plan.hardware.precision != "32-true"))
         if plan.uses_onednn:
             context.enter_context(using_onednn(model.net))
+        if device.type == "cpu" and not plan.stock_reason:
+            update_flops = flops_of_update(plan, data.images, flops * len(run_folders))
+            context.enter_context(using_threads(threads_for(update_flops, torch.get_num_threads())))
 
         trainer.fit(model, datamodule=data, ckpt_path=start)
         if needs_a_last_validation(trainer, histories, final_weights):
@@ -116,6 +123,13 @@ def make_model(plan: Plan, run_folders: Sequence[RunFolder], images: ImageSet) -
     # `log` costs more than a small update, so it is only for callbacks that may monitor the batches' loss.
     model.batch_logging = {"logger": False} if plan.has_own_hooks else None
     return model
+
+
+def flops_of_update(plan: Plan, images: ImageSet, net_flops: float) -> float:
+    """Whitening all pixels can be more work than a small net is."""
+    whitens_pixels = plan.settings["model.whitening"] and not plan.settings["model.patterns"]
+    whitening_flops = 2 * math.prod(images.image_shape) ** 2 if whitens_pixels else 0
+    return (net_flops + whitening_flops) * plan.timetable.batch_size
 
 
 def needs_a_last_validation(trainer: Any, histories: Sequence[MetricHistory], final_weights: FinalWeights) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from ..hardware import device_name, peak_memory, total_memory, versions
+from ..hardware import peak_memory, total_memory, versions
 from ..runs.folder import FORMAT, RESULT, checksum
 from ..storage import write_json
 from .advice import after_training
@@ -40,11 +40,11 @@ def write_results(trainer: Any, recorder: Recorder, figures: dict[str, Any], bes
         write_json(history.run_folder.path / RESULT, result)
 
 
-def describe_machine(plan: Plan, memory_before: int, trainer: Any) -> dict[str, Any]:
+def describe_machine(plan: Plan, device_name: str, memory_before: int, trainer: Any) -> dict[str, Any]:
     hardware, device = plan.hardware, plan.hardware.device
     return {
         "device": device.type,
-        "device_name": device_name(device),
+        "device_name": device_name,
         "processes": hardware.ranks,
         "precision": hardware.precision,
         "execution": execution_of(plan, trainer),

@@ -1,5 +1,6 @@
 """Trials that train together. On disk there is no stack, only their ordinary checkpoints: split, and joined again."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,21 +38,28 @@ def can_stack(plan: Plan) -> bool:
 
 
 def largest_stack(plan: Plan, images: ImageSet, most: int | None) -> int:
-    settings, device, timetable = plan.settings.for_model(images), plan.hardware.device, plan.timetable
     if not most and plan.uses_onednn:  # a stack's batched products cannot use it
         return 1
+    device = plan.hardware.device
+    on_device, on_host = bytes_of_member(plan, images)
+    fitting = min(free_memory(device) / on_device, free_memory(torch.device("cpu")) / on_host) / 2
+    weights = sum(layer_weights(plan.settings.for_model(images)))
+    paying = most or (CPU_WEIGHTS // weights if device.type == "cpu" else MAX_STACK)
+    return max(1, min(int(fitting), paying, MAX_STACK))
+
+
+def bytes_of_member(plan: Plan, images: ImageSet) -> tuple[int, int]:
+    """What one net needs on the training device, and on the host."""
+    settings, timetable = plan.settings.for_model(images), plan.timetable
     weights = sum(layer_weights(settings))
     units = sum(widths(settings)) + settings["num_classes"]
 
-    # For each member. Weights come with gradients, the optimizer's state and copies, in the graph and outside it.
+    # Weights come with gradients, the optimizer's state and copies, in the graph and outside it.
     activations = 3 * units * max(EVALUATION_BATCH, timetable.batch_size)
-    inputs = 3 * timetable.batch_size * images.train.images[0].numel()
+    inputs = 3 * timetable.batch_size * math.prod(images.image_shape)
     on_device = 4 * (12 * weights + activations + inputs) + 32 * timetable.rows
     on_host = 20 * weights + 64 * timetable.rows  # for checkpoints, and for the epoch's order
-    fitting = min(free_memory(device) / on_device, free_memory(torch.device("cpu")) / on_host) / 2
-
-    paying = most or (CPU_WEIGHTS // weights if device.type == "cpu" else MAX_STACK)
-    return max(1, min(int(fitting), paying, MAX_STACK))
+    return on_device, on_host
 
 
 def member_of(tensors: dict[str, Any], number: int, prefixes: Any = "") -> dict[str, Any]:

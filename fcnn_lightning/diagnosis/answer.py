@@ -61,7 +61,7 @@ class Diagnosis:
         if m.spared_files:
             more = f" and {len(m.spared_files) - 3} more" if len(m.spared_files) > 3 else ""
             names = ", ".join(os.path.basename(path) for path in m.spared_files[:3])
-            parts.append(wrap(f"It would have changed or deleted {names}{more}. Your files are as they were."))
+            parts.append(wrap(f"It would have changed or deleted {names}{more}. That was prevented."))
         if m.phases:
             parts += timing(m)
         elif not m.crash:

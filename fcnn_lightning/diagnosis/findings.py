@@ -105,7 +105,7 @@ def evaluation(m: Measurements) -> Finding | None:
         message += (
             f" For {samples:,} samples that takes an estimated {rounded(now)} s, where {rounded(then)} s are enough."
         )
-    change = "Evaluate in large batches, which changes no score. Check that its loop takes a batch of any size."
+    change = "Evaluate in large batches. Check that its loop takes a batch of any size, so that the score stays."
     code = [
         with_argument(replace(m, lines={"loader": loader.line}), "loader", "batch_size", larger_batch(loader))
         for loader in slow
@@ -177,10 +177,13 @@ def loop(m: Measurements, least: float = MAJOR) -> Finding | None:
     reads = m.host_read_seconds / m.update_seconds if m.phases and m.device != "cpu" else 0
     if not m.phases or (share := max(0, m.share("other", "transfer") - reads)) < least:
         return None
-    message = f"{share:.0%} of the time goes outside the model and the loader, most of all to the line below."
+    message, line = f"{share:.0%} of the time goes outside the model and the loader", m.lines.get("loop")
+    if line is None:
+        change = "Every batch pays for these lines, so larger batches pay less often."
+        return Finding("loop", "minor", f"{message}, and no single line stands out.", change, cost=share)
     change = "Do it once before the loop, on whole batches at a time, or only now and then."
-    line = m.lines.get("loop")
-    return Finding("loop", "minor", message, change, line, share, None, now_and_then(line))
+    message += ", most of all to this line."
+    return Finding("loop", "minor", message, change, line, share, code=now_and_then(line))
 
 
 def now_and_then(line: str | None) -> str:

@@ -47,8 +47,9 @@ class FileGuard:
         self.is_active = True
         self.has_trained: Callable[[], bool] = lambda: False
         self.created: set[str] = set()  # by the script, which may do with them as it likes
-        self.half_trained: set[str] = set()  # those of them that a later run could take for a finished model
+        self.temporary: set[str] = set()  # those of them to remove: a later run could take one for a finished model
         self.new_folders: list[str] = []
+        self.links: dict[str, str | None] = {}  # those that it changed, and where they led. None: it is a new one.
         self.spared: set[str] = set()  # what the script would have changed or deleted
         self.folder = os.path.join(resolved(os.getcwd()) or "", "")
 
@@ -78,7 +79,7 @@ class FileGuard:
         if not os.path.exists(path):
             self.created.add(path)
         if path in self.created and self.has_trained() and (is_model or path.startswith(self.folder)):
-            self.half_trained.add(path)
+            self.temporary.add(path)
         return file
 
     def open(self, original: Any, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -102,10 +103,16 @@ class FileGuard:
 
     def rename(self, original: Any, /, src: Any, dst: Any, **kwargs: Any) -> None:
         """A careful script saves under another name first, or moves its last model out of the way."""
-        if any(kwargs.values()) or os.path.islink(src) or not os.path.isfile(src):
-            return original(src, dst, **kwargs)
         source = resolved(src)
-        target = self.for_writing(dst, is_model=source in self.half_trained)
+        if any(kwargs.values()):
+            return original(src, dst, **kwargs)
+        if os.path.islink(src):
+            return self.rename_link(original, src, dst)
+        if self.holds_old_files(src):
+            return self.rename_folder(src, dst)
+        if not os.path.isfile(src):
+            return original(src, dst)
+        target = self.for_writing(dst, is_model=source in self.temporary)
         if source and self.is_old(source):
             self.spared.add(source)
             if source != resolved(dst):
@@ -117,16 +124,55 @@ class FileGuard:
             real_remove(src)
         return None
 
+    def rename_folder(self, src: Any, dst: Any) -> None:
+        """The folder stays, and the script gets a copy under the new name, until the diagnosis ends."""
+        self.spared.add(resolved(src) or "")
+        for folder, _, names in list(os.walk(src)):
+            new_folder = os.path.abspath(os.path.join(dst, os.path.relpath(folder, src)))
+            if not os.path.isdir(new_folder):
+                os.mkdir(new_folder)
+                self.new_folders.append(new_folder)
+            for name in names:
+                target = self.for_writing(os.path.join(new_folder, name))
+                copy_content(self.for_reading(os.path.join(folder, name)), target)
+                self.temporary.add(resolved(target) or "")
+
+    def rename_link(self, original: Any, src: Any, dst: Any) -> None:
+        self.note_link(src)
+        self.note_link(dst)
+        if self.is_old(resolved(dst)) and not os.path.islink(dst):
+            self.spared.add(resolved(dst) or "")
+            real_remove(src)
+        else:
+            original(src, dst)
+
+    def note_link(self, path: Any) -> None:
+        """One such as `latest.pt` must lead to the same file again afterwards."""
+        target = os.fsdecode(os.readlink(path)) if os.path.islink(path) else None
+        self.links.setdefault(os.path.abspath(os.fsdecode(path)), target)
+
+    def make_link(self, original: Any, /, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+        self.note_link(dst)
+        original(src, dst, *args, **kwargs)
+
+    def holds_old_files(self, path: Any) -> bool:
+        files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+        return any(self.is_old(resolved(file)) for file in files)
+
     def remove(self, original: Any, /, path: Any, **kwargs: Any) -> None:
         name = resolved(path)
-        if kwargs.get("dir_fd") is None and name and self.is_old(name) and not os.path.islink(path):
+        if kwargs.get("dir_fd") is not None:
+            original(path, **kwargs)
+        elif os.path.islink(path):
+            self.note_link(path)
+            original(path)
+        elif name and self.is_old(name):
             self.spared.add(name)
         else:
             original(path, **kwargs)
 
     def remove_tree(self, original: Any, /, path: Any, *args: Any, **kwargs: Any) -> None:
-        files = [resolved(os.path.join(folder, name)) for folder, _, names in os.walk(path) for name in names]
-        if any(map(self.is_old, files)):
+        if self.holds_old_files(path):
             self.spared.add(resolved(path) or "")
         else:
             original(path, *args, **kwargs)
@@ -139,6 +185,28 @@ class FileGuard:
             original(path, *args, **kwargs)
             if str(name).startswith(self.folder) and kwargs.get("dir_fd") is None:
                 self.new_folders.append(str(name))
+
+    def clean_up(self) -> None:
+        for path in self.temporary:
+            with suppress(OSError):
+                real_remove(path)
+        for path, target in self.links.items():
+            with suppress(OSError):
+                self.restore_link(path, target)
+        for path in reversed(self.new_folders):  # an empty one would only trip the next run's os.mkdir
+            with suppress(OSError):
+                os.rmdir(path)
+
+    def restore_link(self, path: str, target: str | None) -> None:
+        """A new link stays, unless it leads to a file that has just been removed."""
+        is_link = os.path.islink(path)
+        if target is not None:
+            if is_link or resolved(path) in self.created:
+                with suppress(FileNotFoundError):
+                    real_remove(path)
+            os.symlink(target, path)
+        elif is_link and not os.path.exists(path):
+            real_remove(path)
 
     def prepare_child(self, original: Any, /, name: str) -> dict[str, Any]:
         """A forked process inherits the guard. A spawned one gets it as it unpickles what it needs to start."""
@@ -168,6 +236,7 @@ class FileGuard:
             (os.unlink, self.remove),
             (shutil.rmtree, self.remove_tree),
             (os.mkdir, self.make_folder),
+            (os.symlink, self.make_link),
             (multiprocessing.spawn.get_preparation_data, self.prepare_child),
         ]
         stand_ins = {id(function): self.standing_in(function, method) for function, method in methods}
@@ -203,9 +272,4 @@ def guarding_files() -> Iterator[FileGuard]:
             yield guard
         finally:
             guard.is_active = False
-            for path in guard.half_trained:
-                with suppress(OSError):
-                    real_remove(path)
-            for path in reversed(guard.new_folders):  # an empty one would only trip the next run's os.mkdir
-                with suppress(OSError):
-                    os.rmdir(path)
+            guard.clean_up()

@@ -15,6 +15,11 @@ from .lines import is_users, runs_users_code
 PATIENCE = 5  # seconds for a thread or a process to end
 
 
+def is_users_function(function: Callable[..., Any]) -> bool:
+    code = getattr(function, "__code__", None)
+    return code is not None and is_users(code.co_filename)
+
+
 @contextmanager
 def ending_leftovers() -> Iterator[None]:
     """Drop the script's exit handlers, and end the threads and processes that are still running its code."""
@@ -33,6 +38,8 @@ def ending_leftovers() -> Iterator[None]:
                 child.terminate()
                 child.join(PATIENCE)
         for thread in set(threading.enumerate()) - threads:
+            if isinstance(thread, threading.Timer) and is_users_function(thread.function):
+                thread.cancel()
             if runs_users_code(thread):
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
                     ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)

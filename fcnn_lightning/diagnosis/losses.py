@@ -23,19 +23,28 @@ def is_divided(loss: Tensor) -> bool:
     return is_scaling(loss.grad_fn)
 
 
-def is_summed(loss: Tensor) -> bool:
-    """Over the batch, so that its gradient grows with the batch size."""
+def is_summed(loss: Tensor, batch_size: int, under_lightning: bool) -> bool:
+    """Over the batch, so that its gradient grows with the batch size. It may be negated or halved, as in a textbook."""
 
-    def sums(node: Any) -> bool:
-        if node.name().startswith("AddBackward"):
+    def sums(node: Any, is_last: bool = False) -> bool:
+        if node.name().startswith(("AddBackward", "SubBackward", "NegBackward")):
             return all(map(sums, inputs_of(node)))
-        if is_scaling(node):  # Lightning divides every loss, if only by 1
-            other = getattr(node, "_saved_other", None)
-            is_one = other is not None and bool(torch.as_tensor(other).eq(1).all())
-            return is_one and sums(inputs_of(node)[0])
+        if is_scaling(node):
+            divisor = divisor_of(node)
+            is_lightnings = under_lightning and is_last and divisor == 1  # it divides every loss, if only by 1
+            is_mean = divisor == batch_size and node.name().startswith("DivBackward") and not is_lightnings
+            return divisor in (1, 2) and not is_mean and sums(inputs_of(node)[0])
         return node.name() == "SumBackward0" or getattr(node, "_saved_reduction", None) == SUM
 
-    return loss.grad_fn is not None and sums(loss.grad_fn)
+    return loss.grad_fn is not None and sums(loss.grad_fn, is_last=True)
+
+
+def divisor_of(scaling: Any) -> float | None:
+    """What this node divides by, without its sign: 2 for `x / 2` and for `-0.5 * x`."""
+    other = getattr(scaling, "_saved_other", None)
+    if other is None or torch.as_tensor(other).numel() != 1 or not other:
+        return None
+    return abs(float(other)) if scaling.name().startswith("DivBackward") else 1 / abs(float(other))
 
 
 def is_plain_cross_entropy(loss: Tensor, output: Any) -> bool:

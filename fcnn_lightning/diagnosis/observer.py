@@ -173,10 +173,11 @@ class Observer:
         if not self.optimizers and (self.batch_sizes.total() > MAX_ACCUMULATION or self.is_late()):
             self.end_update()
 
-    def note_first_loss(self, loss: Tensor) -> None:
+    def note_first_loss(self, loss: Tensor, under_lightning: bool) -> None:
         """Before its backward pass, which frees what the graph has saved."""
         models = {call.module for call in self.new_calls if call.with_grad}
-        self.loss_is_summed, self.loss_is_divided = is_summed(loss), is_divided(loss)
+        self.loss_is_summed = is_summed(loss, self.samples_in(self.new_calls), under_lightning)
+        self.loss_is_divided = is_divided(loss)
         self.loss_is_cross_entropy = len(models) == 1 and is_plain_cross_entropy(loss, self.first_output)
         self.first_output = None
         self.lines["backward"] = calling_line()

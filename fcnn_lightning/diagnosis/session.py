@@ -1,5 +1,6 @@
 """One diagnosis: run the user's code under the observer, stop it, and take the measurements."""
 
+import re
 import traceback
 from collections.abc import Callable, Sized
 from statistics import fmean, median, median_low
@@ -23,6 +24,7 @@ from .timeline import Update, free_running, mean_phases, steady
 from .wrappers import watching
 
 UPDATES = 200
+FEWEST_SIGHTINGS = 5  # of the script at one line, before that line is blamed
 
 
 def diagnose_call(
@@ -110,13 +112,22 @@ def describe_updates(seen: Observer, m: Measurements) -> None:
     describe_fast_path(seen, m)
     describe_optimizers(seen, m)
     describe_batches(seen, m)
-    lines = seen.lines | {"loop": max(seen.busy_lines, key=seen.busy_lines.__getitem__, default=None)}
+    lines = seen.lines | {"loop": busiest_line(seen)}
     if isinstance(seen.loader, DataLoader):
         m.workers = seen.loader.num_workers
     if seen.loader is not None:
         m.is_resident, lines["loader"] = m.workers is None, seen.loader_lines.get(seen.loader)
         m.loader_batch_size = seen.loader.batch_size
     m.lines = {name: line for name, line in lines.items() if line}
+
+
+def busiest_line(seen: Observer) -> str | None:
+    """Where most of the time outside the model went, unless that is spread out, or is a line that training needs."""
+    for line, count in seen.busy_lines.most_common(1):
+        is_needed = line == seen.lines.get("forward") or re.search(r"\.(backward|step|zero_grad)\(", line or "")
+        if count >= max(FEWEST_SIGHTINGS, seen.busy_lines.total() / 2) and not is_needed:
+            return line
+    return None
 
 
 def accumulation_in(seen: Observer, updates: list[Update]) -> int:

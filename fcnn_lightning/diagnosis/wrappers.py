@@ -87,11 +87,12 @@ class Wrappers(ExitStack):
         if value is None:
             value = next(iter(tensors_in(tensors)), None)
         is_first = not self.seen.batch_sizes
+        trainer = running_trainer() if is_first else None
         if is_first and value is not None:
-            self.seen.note_first_loss(value)
+            self.seen.note_first_loss(value, under_lightning=trainer is not None)
         self.timeline.timed("backward", original)(tensors, *args, **kwargs)
-        if is_first:
-            self.look_for_lightning()
+        if trainer:
+            self.watch_lightning(trainer)
         return self.seen.after_backward(value)
 
     def fast_update(self, original: Any, engine: Engine, /, batch: Any, index: int | None = None) -> Any:
@@ -151,19 +152,24 @@ class Wrappers(ExitStack):
             self.seen.lines["log"] = calling_line()
         return self.as_phase("logging", "other", "trainer")(original, *args, **kwargs)
 
-    def look_for_lightning(self) -> None:
+    def watch_lightning(self, trainer: Any) -> None:
         """Under a Trainer, what is not the user's training_step is Lightning's own work."""
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        loops = (frame.f_locals.get("self") for frame in frames if frame.f_code.co_filename.endswith("fit_loop.py"))
-        if trainer := getattr(next(loops, None), "trainer", None):
-            self.seen.trainer, self.seen.lines["trainer"] = trainer, calling_line()
-            if self.seen.counts_only:
-                return
-            self.timeline.stack[:] = ["trainer" if phase == "other" else phase for phase in self.timeline.stack]
-            self.wrap(trainer.strategy, "training_step", self.as_phase("other", "trainer"))
-            self.wrap(trainer.lightning_module, "log", self.log)
-            if trainer.progress_bar_callback:
-                self.wrap(trainer.progress_bar_callback, "on_train_batch_end", self.as_phase("logging", "trainer"))
+        self.seen.trainer, self.seen.lines["trainer"] = trainer, calling_line()
+        if self.seen.counts_only:
+            return
+        self.timeline.stack[:] = ["trainer" if phase == "other" else phase for phase in self.timeline.stack]
+        self.wrap(trainer.strategy, "training_step", self.as_phase("other", "trainer"))
+        self.wrap(trainer.lightning_module, "log", self.log)
+        if trainer.progress_bar_callback:
+            self.wrap(trainer.progress_bar_callback, "on_train_batch_end", self.as_phase("logging", "trainer"))
+
+
+def running_trainer() -> Any:
+    """The Lightning Trainer whose fit led to this call, or None."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_filename.endswith("fit_loop.py"):
+            return getattr(frame.f_locals.get("self"), "trainer", None)
+    return None
 
 
 @contextmanager

@@ -1,6 +1,11 @@
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
+
+from fcnn_lightning.diagnosis.guard import tables_that_hold
+
+remembered_tables = cache(tables_that_hold)
 
 
 @pytest.fixture(autouse=True)
@@ -9,6 +14,13 @@ def short_probes(monkeypatch):
     monkeypatch.setattr("fcnn_lightning.diagnosis.probes.ROUNDS", 1)
     monkeypatch.setattr("fcnn_lightning.diagnosis.probes.MAX_BATCH", 32)
     monkeypatch.setattr("fcnn_lightning.diagnosis.probes.MATRIX_SIDE", 64)
+
+
+@pytest.fixture(autouse=True)
+def one_search_for_the_guard(monkeypatch, request):
+    """The guard searches all of Python's objects, which takes longer than most of these tests. Its own tests let it."""
+    if request.path.name != "test_guard.py":
+        monkeypatch.setattr("fcnn_lightning.diagnosis.guard.tables_that_hold", remembered_tables)
 
 
 @pytest.fixture

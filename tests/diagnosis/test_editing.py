@@ -99,8 +99,9 @@ def test_a_loop_that_only_peeks_at_a_batch_is_no_evaluation():
 
 
 def test_larger_evaluation_batches_give_the_same_score():
-    text = drafted(CLASSIC, evaluation=1).text()
-    assert "batch_size=100" in text and run(text)["accuracy"] == run(CLASSIC)["accuracy"]
+    untrained = changed(CLASSIC, "range(2)", "range(0)")
+    text = drafted(untrained, evaluation=1).text()
+    assert "batch_size=100" in text and run(text)["accuracy"] == run(untrained)["accuracy"]
 
 
 @pytest.mark.parametrize(
@@ -118,6 +119,72 @@ def test_an_evaluation_loop_that_counts_on_single_samples_is_listed_and_not_edit
     draft = drafted(text, evaluation=1)
     (note,) = draft.notes
     assert draft.text() == text and note.text.startswith("Evaluate in batches of 100. Not done, because this line")
+
+
+def with_test_loop(body, score):
+    """In place of the classic script's, and without its training."""
+    start = CLASSIC[: CLASSIC.index("for epoch")]
+    lines = ["dl = DataLoader(test_set)", "n = len(dl)", "summed = nn.CrossEntropyLoss(reduction='sum')"]
+    lines += [
+        "total, count, kept, table = 0, 0, [], torch.zeros(2, 2)",
+        "net.eval()",
+        "for i, (x, y) in enumerate(dl):",
+    ]
+    lines += ["    out = net(x.view(x.size(0), -1))", "    guess = out.argmax(1)", *(f"    {line}" for line in body)]
+    return start + "\n".join([*lines, f"score = {score}\n"])
+
+
+RIGHT = "total += (guess == y).sum().item()"
+MEAN_LOSS = "total += nn.functional.cross_entropy(net(x.view(x.size(0), -1)), y).item()"
+
+
+@pytest.mark.parametrize(
+    ("body", "score"),
+    [
+        ([RIGHT], "total / len(dl)"),
+        ([RIGHT], "total / n"),
+        ([RIGHT], "total / (i + 1)"),
+        ([RIGHT], "f'{total} of {len(dl)}'"),
+        ([RIGHT, "count += 1"], "100 * total // count"),
+        ([RIGHT, "count += 1"], "(total, count)"),
+        (["total = total + (guess == y).sum().item()", "count = count + 1"], "total / count"),
+        (["total += (net(x / 2).argmax(1) == y).sum().item()"], "total / len(dl)"),
+        (["loss = summed(out, y)", "total += loss.item()"], "total / len(dl)"),
+        ([MEAN_LOSS], "total / len(test_set)"),
+        ([MEAN_LOSS], "total"),
+        (["total += guess == y"], "total / len(dl)"),
+        (["kept.append((guess == y).sum().item())"], "sum(kept) / len(kept)"),
+        (["kept.append(guess.item())"], "kept"),
+        (["table[y, guess] += 1"], "table"),
+    ],
+)
+def test_an_evaluation_whose_score_would_change_with_the_batch_size_is_not_edited(body, score):
+    text = with_test_loop(body, score)
+    draft = drafted(text, evaluation=1)
+    assert draft.text() == text and "Not done" in draft.notes[0].text
+
+
+@pytest.mark.parametrize(
+    ("body", "score"),
+    [
+        ([RIGHT], "total / len(dl.dataset)"),
+        ([RIGHT, "count += y.size(0)"], "100 * total // count"),
+        ([MEAN_LOSS], "total / n"),
+        ([MEAN_LOSS, "count = count + 1"], "total / count"),
+        ([f"{MEAN_LOSS} * len(y)"], "total / len(test_set)"),
+        (["loss = summed(out, y)", "total += loss.item()"], "total / len(test_set)"),
+        (["kept += guess.tolist()"], "kept"),
+        (["for a, b in zip(y, guess):", "    table[a, b] += 1"], "table.flatten().tolist()"),
+    ],
+)
+def test_an_evaluation_that_takes_any_batch_size_is_edited_and_keeps_its_score(body, score):
+    text = with_test_loop(body, score)
+    edited = drafted(text, evaluation=1).text()
+    assert "batch_size=100" in edited and run(edited)["score"] == pytest.approx(run(text)["score"], 1e-5)
+
+
+def test_a_count_that_is_too_small_to_divide_says_what_it_stands_for():
+    assert "3.2 times as many samples" in drafted(changed(CLASSIC, "160 == 159", "5 == 4"), **LARGER).made[-1]
 
 
 def test_a_constant_that_a_fragile_test_loop_shares_stays_as_it_is():
@@ -178,12 +245,12 @@ def test_one_large_batch_takes_the_same_steps_as_the_accumulation_did():
     ],
 )
 def test_the_replayed_step_trains_and_prints_as_the_loop_did(old, new, capsys):
-    text = changed(CLASSIC, old, new, "range(2)", "range(1)")
+    text = changed(CLASSIC, old, new, "range(2)", "range(1)", "BATCH = 2", "BATCH = 8", "160 == 159", "40 == 39")
     edited = drafted(text, can_be_replayed=True).text()
     assert "@replayed\ndef train_step(x, y):\n" in edited and "# one update" in edited
     before, printed = run(text), capsys.readouterr().out.split()
     after = run(edited)
-    assert after["train_step"].replayed_updates > 300
+    assert after["train_step"].replayed_updates > 70
     torch.testing.assert_close(after["net"].weight, before["net"].weight)
     assert list(map(float, capsys.readouterr().out.split()[1::2])) == pytest.approx(
         list(map(float, printed[1::2])), 1e-4

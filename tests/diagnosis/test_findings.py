@@ -139,6 +139,8 @@ def test_loading_that_a_gpu_hides_is_not_counted():
 def test_time_outside_the_model_is_blamed_on_its_line():
     (finding,) = findings_of(replace(TUNED, phases=phases(forward=1, other=16), lines={"loop": "a.py:7: plot(x)"}))
     assert (finding.id, finding.severity, finding.line) == ("loop", "major", "a.py:7: plot(x)")
+    (spread,) = findings_of(replace(TUNED, phases=phases(forward=1, other=16)))
+    assert spread.code is None and "no single line" in spread.message
 
 
 def test_lines_pasted_in_turn_keep_the_earlier_changes():

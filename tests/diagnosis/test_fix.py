@@ -61,7 +61,7 @@ def test_the_copy_is_written_like_the_original_and_both_run_under_the_guard(in_t
     assert (found["original"]["batch_size"], found["fixed"]["batch_size"]) == (2, 32)
     assert found["fixed"]["replayed_updates"] > 10 and found["fixed"]["has_evaluated"]
     assert found["speedup"] == found["fixed"]["rate"] / found["original"]["rate"]
-    assert found["learning"]["samples"] == 640
+    assert found["learning"]["samples"] == 640 and "were not compared" in out
 
 
 def test_a_copy_that_crashes_says_so_and_fails(in_this_process):

@@ -30,6 +30,11 @@ def in_a_thread(path):
     thread.join()
 
 
+def by_renaming_a_link(path):
+    os.symlink("nowhere", "link.pt")
+    os.replace("link.pt", path)
+
+
 def through_a_link(path):
     os.symlink(path, "link.pt")
     torch.save({}, "link.pt")
@@ -56,6 +61,9 @@ WRITES = {
     "rename away": lambda path: os.rename(path, "old.pt"),
     "remove": lambda path: Path(path).unlink(),
     "rmtree": lambda path: (shutil.rmtree("kept"), os.mkdir("kept")),
+    "rename its folder": lambda path: (os.rename("kept", "earlier"), os.mkdir("kept"), torch.save({}, path)),
+    "move its folder": lambda path: shutil.move("kept", "earlier"),
+    "rename a link onto": by_renaming_a_link,
     "thread": in_a_thread,
     "link": through_a_link,
 }
@@ -72,7 +80,7 @@ def model():
 def test_a_script_without_any_update_cannot_change_a_file(how, model):
     diagnosis = diagnose_call(lambda: WRITES[how](str(model)))
     assert model.read_text() == PRECIOUS
-    assert diagnosis.measurements.crash is None and "Your files are as they were" in str(diagnosis).replace("\n", " ")
+    assert diagnosis.measurements.crash is None and "That was prevented" in str(diagnosis).replace("\n", " ")
     Path("link.pt").unlink(missing_ok=True)
     WRITES[how](str(model))  # without the guard, it does
     assert not model.exists() or model.read_bytes() != PRECIOUS.encode()
@@ -105,6 +113,40 @@ def test_a_half_trained_model_is_not_left_behind_but_a_download_is(updates):
     was_saved = []
     assert diagnose_call(script, updates=10).measurements.updates == min(updates, 10)
     assert was_saved == [True] and os.listdir() == ["data.bin"]
+
+
+def test_a_renamed_folder_can_be_read_under_its_new_name_until_the_diagnosis_ends(model):
+    def script():
+        os.rename("kept", "earlier")
+        read.append(Path("earlier/model.pt").read_text())
+
+    read = []
+    diagnose_call(script)
+    assert read == [PRECIOUS] and os.listdir() == ["kept"]
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+def test_a_link_to_the_latest_model_leads_to_it_again(replaces, model):
+    def script():
+        Loop()(3)
+        torch.save({}, "new.pt")
+        if replaces:
+            os.symlink("new.pt", "link.tmp")
+            os.replace("link.tmp", "latest.pt")
+        else:
+            os.remove("latest.pt")
+            os.symlink("new.pt", "latest.pt")
+
+    os.symlink(model, "latest.pt")
+    assert diagnose_call(script).measurements.crash is None
+    assert Path("latest.pt").read_text() == PRECIOUS and sorted(os.listdir()) == ["kept", "latest.pt"]
+
+
+def test_a_timer_does_not_outlive_the_guard(model):
+    timer = threading.Timer(600, lambda: model.write_text("x"))
+    timer.daemon = True
+    diagnose_call(timer.start)
+    assert timer.finished.is_set()
 
 
 def test_a_thread_does_not_outlive_the_guard(model):

@@ -23,6 +23,8 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from fcnn_lightning import FastTrainer, diagnose_call, replayed
 from fcnn_lightning.data.sources import load_source
+from fcnn_lightning.diagnosis.observer import Observer
+from fcnn_lightning.diagnosis.session import busiest_line
 from fcnn_lightning.examples import slow_script
 from fcnn_lightning.speed.engine import Engine
 from fcnn_lightning.speed.resident import ResidentLoader
@@ -226,6 +228,32 @@ def test_own_training_is_proposed_only_where_it_would_drop_nothing():
     (proposal,) = suited()
     assert proposal.endswith('{"trainer.max_epochs": 3}, net=model)') and "baseline" not in proposal
     assert suited(labels=fashion.labels % 2) == suited(weight=torch.arange(1.0, 11)) == suited(kind=RMSprop) == []
+
+
+def test_lightnings_division_by_one_is_not_taken_for_a_mean_over_one_sample():
+    class Module(LoopModule):
+        def training_step(self, batch, batch_idx):
+            return self.net[0](batch[0]).sum()
+
+    loop = Loop()
+    trainer = Trainer(accelerator="cpu", max_epochs=1, **QUIET)
+    diagnosis = diagnose_call(lambda: trainer.fit(Module(loop), DataLoader(loop.loader.dataset)), updates=3)
+    assert diagnosis.measurements.loss_is_summed
+
+
+@pytest.mark.parametrize(
+    ("sightings", "blamed"),
+    [
+        ({"a.py:1: plot(x)": 9, "a.py:2: opt.step()": 2}, "a.py:1: plot(x)"),
+        ({"a.py:1: plot(x)": 2, "a.py:2: opt.step()": 9}, None),
+        ({"a.py:1: plot(x)": 9, "a.py:2: f(x)": 8, "a.py:3: g(x)": 8}, None),
+        ({"a.py:1: plot(x)": 1}, None),
+    ],
+)
+def test_a_line_is_blamed_only_if_it_stands_out_and_training_can_do_without_it(sightings, blamed):
+    seen = Observer(10, 10)
+    seen.busy_lines.update(sightings)
+    assert busiest_line(seen) == blamed
 
 
 def test_a_frozen_part_counts_as_work():

@@ -47,7 +47,8 @@ def draft_for(source: Source, m: Measurements, findings: list[Finding]) -> Draft
         move_evaluation_batches(draft, training_loops(source, loader_call))
 
     for finding in findings:
-        if finding.id not in EDITED and finding.severity != "note":
+        is_cured = finding.id == "loop" and finding.line is None and is_enlarged
+        if finding.id not in EDITED and finding.severity != "note" and not is_cured:
             draft.notes.append(Note(f"{finding.message} {finding.change}", finding.line, finding.code))
     return draft
 

@@ -65,12 +65,18 @@ def rescale_condition(draft: Draft, condition: cst.If, counters: set[str], times
         else:
             new = max(1, round(old / times))
             set_interval(draft, remainder, old, new, condition.body)
-            draft.made.append(f"An interval of {old} batches becomes one of {new}, which is about as many samples.")
+            draft.made.append(f"An interval of {old} batches becomes one of {new}, {in_samples(old, new, times)}.")
     for comparison in find(cst.Comparison, condition.test):
         limit = comparison.comparisons[0].comparator
         is_limit = names_in(comparison.left) & counters and not remainders_in(comparison, counters)
         if is_limit and number_of(limit) not in (0, 1) and not calls_in(limit, "len"):
             raise draft.unsafe("this line counts batches", comparison)
+
+
+def in_samples(old: float, new: int, times: float) -> str:
+    """A count is a whole number, so a small one cannot keep its meaning."""
+    ratio = new * times / old
+    return "which is about as many samples" if 0.8 < ratio < 1.25 else f"which is {ratio:.2g} times as many samples"
 
 
 def only_number(draft: Draft, value: cst.CSTNode) -> float | None:
@@ -108,7 +114,7 @@ def rescale_argument(draft: Draft, call: cst.Call, keyword: str, times: float) -
     if isinstance(old, int):
         new = max(1, round(old / times))
         draft.set_argument(call, keyword, None, old, new)
-        draft.made.append(f"{keyword} goes from {old} to {new}, which is about as many samples.")
+        draft.made.append(f"{keyword} goes from {old} to {new}, {in_samples(old, new, times)}.")
     elif old is None and not calls_in(given.value, "len"):
         raise draft.unsafe(f"{keyword} counts batches, and its value is worked out elsewhere", given)
 

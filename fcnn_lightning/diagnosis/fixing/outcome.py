@@ -16,6 +16,8 @@ from .trial import Trial
 
 NOISE = 1.15  # two runs of one script can differ by this factor
 LATE_SECONDS = 2
+UNTRIED = "The fixed script was stopped before it evaluated, so that part of it has not been tried."
+UNCOMPARED = "The scores that the two scripts print were not compared. Run the fixed one to its end, and check them."
 
 
 @dataclass(repr=False)
@@ -93,8 +95,8 @@ class Outcome:
             parts.append(wrap(learning_verdict(self.learning)))
         if fixed.why_not_replayed:
             parts.append(wrap(f"The fixed script's updates are not replayed: {fixed.why_not_replayed}"))
-        if self.diagnosis.measurements.evaluations and not fixed.has_evaluated:
-            parts.append("The fixed script was stopped before it evaluated, so that part of it has not been tried.")
+        if self.diagnosis.measurements.evaluations:
+            parts.append(wrap(UNCOMPARED if fixed.has_evaluated else UNTRIED))
         return [*parts, f"Run it with: {shlex.join(['python', str(self.output), *self.arguments])}"]
 
 

@@ -5,8 +5,9 @@ import libcst as cst
 from ..syntax.loops import Loop, loops_over
 from ..syntax.source import Source, calls_in, name_of, number_of
 from ..syntax.values import Origins, batch_size_given, origins_of, other_uses
-from .assumptions import Assumption, assumptions_of, means_of_means, wrong_means
+from .assumptions import assumptions_of
 from .draft import Draft
+from .totals import Objection, loose_figures, means_of_means, wrong_means
 
 
 def size_origins(source: Source, loader: cst.Call) -> Origins:
@@ -48,8 +49,10 @@ def resize(draft: Draft, loader: cst.Call, old: int, new: int, trains: bool) -> 
     for loop in [*loops, *their_loops]:
         for number in literal_sizes(loop, old):
             untie_shape(draft, number)
-        for division in means_of_means(source, loop, origins.names) if not loop.trains else []:
-            draft.note(f"This is a mean of batch means, which is exact only if {new} divides the set's size.", division)
+        if not loop.trains:
+            caution = f"This is a mean of batch means, which is exact only if {new} divides the set's size."
+            for mean in means_of_means(source, loop, origins.names):
+                draft.note(caution, mean.division)
 
 
 def is_for_showing(source: Source, use: cst.CSTNode, loops: list[Loop]) -> bool:
@@ -67,10 +70,11 @@ def check_loops(draft: Draft, loops: list[Loop], size: int, size_names: set[str]
             draft.note(f"This line {what}, so its figure is no longer right.", node)
 
 
-def objections(source: Source, loop: Loop, size: int, size_names: set[str]) -> list[Assumption]:
+def objections(source: Source, loop: Loop, size: int, size_names: set[str]) -> list[Objection]:
     found = list(assumptions_of(source, loop, size))
     if not loop.trains:
         found += wrong_means(source, loop, size_names)
+        found += loose_figures(source, loop, size_names)
         for use in source.nodes:
             is_size = name_of(use) in size_names and source.is_read(use) and source.is_within(use, loop.node)
             if is_size and not is_passed_on(source, use) and reshaped_by(source, use) is None:

@@ -32,6 +32,7 @@ class Loop:
     parts: tuple[cst.CSTNode, ...]  # that, and the functions of this file that it calls
     batch_names: frozenset[str]
     index: str | None  # the name of the batch's number
+    lengths: tuple[cst.Call, ...]  # each `len(loader)`
 
     @property
     def trains(self) -> bool:
@@ -46,7 +47,8 @@ class Loop:
 
 
 def loops_over(source: Source, loader: cst.CSTNode) -> list[Loop]:
-    found, waiting, seen = dict[cst.CSTNode, Loop](), [loader], set()
+    places: dict[cst.For | cst.CompFor | cst.FunctionDef, None] = {}  # a set that keeps its order
+    waiting, seen = [loader], set()
     while waiting:
         node = waiting.pop()
         if node in seen:
@@ -54,10 +56,12 @@ def loops_over(source: Source, loader: cst.CSTNode) -> list[Loop]:
         seen.add(node)
         for place in next_places(source, node):
             if isinstance(place, cst.For | cst.CompFor | cst.FunctionDef):
-                found[place] = loop_at(source, place)
+                places[place] = None
             else:
                 waiting.append(place)
-    return [loop for loop in found.values() if not only_peeks(loop)]
+    lengths = tuple(call for call in source.calls_of("len") if call.args and call.args[0].value in seen)
+    loops = [loop_at(source, place, lengths) for place in places]
+    return [loop for loop in loops if not only_peeks(loop)]
 
 
 def only_peeks(loop: Loop) -> bool:
@@ -116,7 +120,7 @@ def steps_named(source: Source, name: str | None) -> list[cst.FunctionDef]:
     return [function for function in source.all(cst.FunctionDef) if function.name.value == name]
 
 
-def loop_at(source: Source, place: cst.For | cst.CompFor | cst.FunctionDef) -> Loop:
+def loop_at(source: Source, place: cst.For | cst.CompFor | cst.FunctionDef, lengths: tuple[cst.Call, ...]) -> Loop:
     index = None
     if isinstance(place, cst.FunctionDef):
         parameters = [parameter.name.value for parameter in source.parameters_of(place)]
@@ -135,7 +139,7 @@ def loop_at(source: Source, place: cst.For | cst.CompFor | cst.FunctionDef) -> L
     for part in parts:
         called = [function for call in find(cst.Call, part) for function in source.functions_called(call)]
         parts += [function for function in dict.fromkeys(called) if function not in parts]
-    return Loop(node, tuple(parts), frozenset(names), index)
+    return Loop(node, tuple(parts), frozenset(names), index, lengths)
 
 
 def is_enumerated(source: Source, iterable: cst.CSTNode) -> bool:

@@ -74,10 +74,10 @@ class Measurements:
     matmul_flops: float | None = None
     model_rates: dict[int, float] = field(default_factory=dict)  # by batch size, without loading
     best_batch: int | None = None  # the one to advise
-    best_batch_rate: float | None = None  # with the script's loader
+    best_batch_rate: float | None = None  # with the script's loader; only for the JSON file
     loader_rates: dict[int, float] = field(default_factory=dict)  # by worker count
     resident_rate: float | None = None
-    other_precision_rate: float | None = None  # bf16 in place of fp32, or the reverse
+    other_precision_rate: float | None = None  # bf16 in place of fp32, or the reverse; only for the JSON file
     can_be_replayed: bool = False  # the model, at the advised batch size
     best_workers: int | None = None
     not_resident: str | None = None  # why `resident` would refuse the loader

@@ -1,4 +1,4 @@
-# Many nets at once, for the best accuracy; docs/performance.md has the evidence.
+# Six nets that train together and vote; docs/performance.md has the evidence.
 trainer:
   accelerator: gpu
   precision: bf16-mixed

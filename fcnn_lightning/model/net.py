@@ -50,5 +50,8 @@ class FCNN(nn.Module):
             if self.norms:
                 x = self.norms[number](x)
             x = ACTIVATIONS[self.activation](x)
-            x = F.dropout(x, self.dropout, self.training)
+            x = self.drop_units(x)
         return output_layer(x)
+
+    def drop_units(self, x: torch.Tensor) -> torch.Tensor:
+        return F.dropout(x, self.dropout, self.training)

@@ -56,9 +56,19 @@ class Stack(FCNN):
         self.layers = nn.ModuleList(map(StackedLinear, zip(*(net.layers for net in nets))))
         self.norms = nn.ModuleList(map(StackedBatchNorm, zip(*(net.norms for net in nets))))
         self.members, self.activation, self.dropout = len(nets), nets[0].activation, nets[0].dropout
+        self.generators: list[torch.Generator] = []  # one for each member's dropout, or none if they share torch's
 
     def forward(self, x: Tensor) -> Tensor:
         return self.through_layers(x.expand(self.members, -1, -1))
+
+    def drop_units(self, x: Tensor) -> Tensor:
+        """With generators, this draws as torch's dropout does on a CPU, so each member gets the masks it gets alone."""
+        if not (self.generators and self.training):
+            return super().drop_units(x)
+        masks = x.new_empty(x.shape)
+        for mask, generator in zip(masks, self.generators):
+            mask.bernoulli_(1 - self.dropout, generator=generator)
+        return x * masks.div_(1 - self.dropout)
 
 
 def vote(logits: Tensor) -> Tensor:

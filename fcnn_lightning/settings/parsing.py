@@ -30,7 +30,8 @@ from ..own_code.subclass import checked_module
 from .yaml_files import find_config, flatten, read_yaml
 
 DESCRIPTION = """Train a fully connected net. The same command again resumes it.
---config takes a YAML file or a preset (sprint, a100, t4, cpu, best, ensemble, baseline, naive), and can be repeated."""
+--config takes a YAML file or a preset, and can be repeated.
+The presets are sprint, a100, t4, cpu, best, ensemble, accurate, baseline and naive."""
 
 
 class FitCLI(LightningCLI):

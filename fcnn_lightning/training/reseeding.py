@@ -6,6 +6,7 @@ from lightning import Callback
 
 from ..speed.randomness import seed_generators
 from .timetable import Timetable
+from .trials import Trials
 
 
 class Reseeding(Callback):
@@ -28,5 +29,9 @@ class Reseeding(Callback):
 
     def seed(self, trainer: Any) -> None:
         self.seeded_at = trainer.global_step
-        seed = hash((trainer.datamodule.seed, trainer.global_rank, trainer.global_step))
-        seed_generators(seed, trainer.strategy.root_device)
+        position, module = (trainer.global_rank, trainer.global_step), trainer.lightning_module
+        if isinstance(module, Trials):
+            for generator, seed in zip(module.net.generators, module.seeds):
+                generator.manual_seed(hash((seed, *position)))
+        else:
+            seed_generators(hash((trainer.datamodule.seed, *position)), trainer.strategy.root_device)

@@ -29,8 +29,10 @@ def can_stack(plan: Plan) -> bool:
     settings = plan.settings
     if plan.stock_reason or any(plan.options.get(name) for name in FLAGS_FOR_ONE_RUN):
         return False
-    if plan.draws_at_random:  # all members would draw from one stream, so none would get the masks that it gets alone
+    if plan.has_own_hooks or settings.net is not None:
         return False
+    if settings["model.dropout"] and plan.hardware.device.type != "cpu":
+        return False  # a GPU's dropout takes no generator, so no member would get the masks that it gets alone
     if plan.hardware.precision == "16-mixed":  # one member's overflow would skip every member's update
         return False
     is_one_net = settings["model.members"] == 1 and not settings["ckpt_path"]

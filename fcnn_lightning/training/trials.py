@@ -21,6 +21,8 @@ class Trials(FCNNClassifier):
         self.each, self.seeds = each, seeds
         super().__init__(**{**each[0], **changes})
         self.register_buffer("smoothings", self.of_each("label_smoothing").view(-1, 1, 1), persistent=False)
+        if self.hparams.dropout:
+            self.net.generators = [torch.Generator() for _ in seeds]  # see reseeding.py
 
     def of_each(self, name: str) -> Tensor:
         return torch.tensor([float(settings[name]) for settings in self.each])

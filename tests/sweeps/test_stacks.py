@@ -44,6 +44,7 @@ def assert_as_if_alone(trial, tolerance=1e-4):
     [
         ({}, {"data.flip": 0.5, "model.distance_decay": 0.01}),
         ({}, {"model.patterns": 12}),
+        ({}, {"model.dropout": 0.3}),
         *(({key: values}, {}) for key, values in EVERYTHING.items()),
         (EVERYTHING, {"model.batch_norm": True, "model.output_lr": 0.5, "model.activation": "tanh"}),
         (EVERYTHING, {"model.optimizer": "adam", "model.activation": "tanh"}),
@@ -64,7 +65,7 @@ def test_a_stacked_trial_ends_as_it_would_have_alone(grid, changes):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"model.dropout": 0.1}, {"trainer.gradient_clip_val": 1}, {"execution": "stock"}, {"model.members": 2}, {}],
+    [{"histograms": True}, {"trainer.gradient_clip_val": 1}, {"execution": "stock"}, {"model.members": 2}, {}],
 )
 def test_what_cannot_stack_runs_one_by_one(changes):
     run_sweep(SPEC | {"set": FIXED | changes, "seeds": [0], "stack": "auto" if changes else 1}, "out")
@@ -97,7 +98,7 @@ def test_a_stack_that_runs_out_of_memory_is_halved(error, monkeypatch):
 
 @pytest.mark.slow
 def test_a_killed_stack_goes_on_from_its_checkpoints_to_the_same_table_also_after_the_grid_has_grown():
-    spec = SPEC | {"set": FIXED | {"checkpoint_seconds": 0, "trainer.max_epochs": 3}}
+    spec = SPEC | {"set": FIXED | {"checkpoint_seconds": 0, "trainer.max_epochs": 3, "model.dropout": 0.1}}
     Path("mine.yaml").write_text(yaml.safe_dump(spec))
     process = start_fit(["--config=mine.yaml", "--sweep_dir=out"], name="sweep")
     wait_for(lambda: len(list(Path("out").glob("*/last.ckpt"))) == 4)

@@ -22,13 +22,15 @@ from ..model.classifier import FCNNClassifier
 from ..speed.onednn import using_onednn
 from ..speed.randomness import keeping_random_state, seed_generators
 from ..speed.threads import threads_for, using_threads
+from .base_hooks import BaseHooks
 from .checkpoints import Checkpoints
 from .final_weights import FinalWeights
 from .histograms import Histograms
 from .history import MetricHistory
+from .layer_states import LayerStates
 from .logger import FolderLogger
 from .model_recorder import ModelRecorder, may_differ_from_its_weights
-from .own_callbacks import noting_changes
+from .own_callbacks import noting_changes, stop_pruning
 from .plan import Plan
 from .progress import Progress
 from .recorder import Recorder
@@ -76,6 +78,8 @@ def run_training(
         if may_differ_from_its_weights(run_folders[0].identity):
             ours.append(ModelRecorder(run_folders[0]))
         ours.append(final_weights)  # after the model is checked, since it may put in other weights
+        if plan.has_own_hooks:
+            ours += [BaseHooks(), LayerStates()]
         if plan.draws_at_random:
             ours.append(Reseeding(plan.timetable))
         if settings["histograms"] and logger:
@@ -97,6 +101,7 @@ def run_training(
             context.enter_context(using_threads(threads_for(update_flops, torch.get_num_threads())))
 
         trainer.fit(model, datamodule=data, ckpt_path=start)
+        stop_pruning(trainer)
         if needs_a_last_validation(trainer, histories, final_weights):
             trainer.validate(model, datamodule=data, verbose=False)
         final_weights.put_into(model)

@@ -1,5 +1,6 @@
 """The user's callbacks do what they do under Lightning. Those that cannot are refused before anything is written."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -18,9 +19,10 @@ REFUSED: dict[type, str] = {
     stock.StochasticWeightAveraging: "it takes over the schedule and adds an epoch. WeightAveraging does work",
     stock.BatchSizeFinder: "the batch size is one of the settings that identify a run. `bench` times each size",
     stock.LearningRateFinder: "model.lr is one of the settings that identify a run. A sweep can search for it",
+    stock.OnExceptionCheckpoint: "a run saves and resumes by itself, and Lightning would resume from that file instead",
     stock.BackboneFinetuning: "it needs a module with a backbone. A subclass of BaseFinetuning does work",
 }
-HIGHER_IS_BETTER = {"acc": True, "loss": False}
+HIGHER_IS_BETTER = {"acc": True, "accuracy": True, "f1": True, "auroc": True, "loss": False, "error": False}
 BEFORE_AND_AFTER = "_changed_by_its_last_run"
 LENT_BY_LIGHTNING = ("log", "log_dict")  # methods of the module, which would keep the module alive
 
@@ -42,7 +44,8 @@ def advice_on(callbacks: Sequence[Callback]) -> list[str]:
     advice = []
     for callback in callbacks:
         if isinstance(callback, stock.EarlyStopping | stock.ModelCheckpoint) and callback.monitor:
-            wants_higher = HIGHER_IS_BETTER.get(callback.monitor.rpartition("/")[2])
+            last_word = re.split("[/_]", callback.monitor.lower().removesuffix("_epoch"))[-1]
+            wants_higher = HIGHER_IS_BETTER.get(last_word)
             if wants_higher is not None and wants_higher != (callback.mode == "max"):
                 advice.append(
                     f'WARNING: {type(callback).__name__} has mode="{callback.mode}", so it takes a worse '
@@ -97,5 +100,15 @@ def snapshot(value: Any) -> Any:
 
 def has_changed(before: Any, now: Any) -> bool:
     if type(before) in (list, dict, set) and type(now) is type(before):
-        return len(before) != len(now)
+        return identities(before) != identities(now)
     return before is not now
+
+
+def identities(container: Any) -> list[int]:
+    items = container.values() if isinstance(container, dict) else container
+    return sorted(map(id, items))
+
+
+def stop_pruning(trainer: Any) -> None:
+    """Call it after `fit`. A ModelPruning that acts after each validation would prune the final weights again."""
+    trainer.callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, stock.ModelPruning)]

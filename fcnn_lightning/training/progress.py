@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from lightning import LightningModule, Trainer
@@ -116,15 +117,20 @@ def net_lines(settings: Settings) -> list[str]:
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
     """Hold back Lightning's banners and tips. Real warnings still show."""
-    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
-    levels = [logger.level for logger in loggers]
+    names = [name for name in list(logging.root.manager.loggerDict) if name.startswith("lightning.")]
+    loggers = [logging.getLogger(name) for name in names]
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        """What a callback or a profiler says, such as ModelSummary's table, the user has asked for."""
+        return record.levelno >= logging.WARNING or Path(record.pathname).parent.name in ("callbacks", "profilers")
+
     with warnings.catch_warnings():
         for message in MOOT_WARNINGS:
             warnings.filterwarnings("ignore", message)
         for logger in loggers:
-            logger.setLevel(logging.WARNING)
+            logger.addFilter(is_wanted)
         try:
             yield
         finally:
-            for logger, level in zip(loggers, levels):
-                logger.setLevel(level)
+            for logger in loggers:
+                logger.removeFilter(is_wanted)

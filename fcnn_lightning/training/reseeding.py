@@ -16,6 +16,11 @@ class Reseeding(Callback):
         self.timetable = timetable
         self.seeded_at: int | None = None
 
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        """For the user's hooks of this name. Their draws must not be those of the first batch."""
+        seed = hash((trainer.datamodule.seed, trainer.global_rank, trainer.global_step, trainer.current_epoch))
+        seed_generators(seed, trainer.strategy.root_device)
+
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self.timetable.may_save_before(batch_idx):
             self.seed(trainer)

@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning import Callback, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar, Timer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar, Timer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy
 
@@ -19,6 +19,7 @@ from ..speed.obstacles import Obstacle
 from ..speed.trainer import FastTrainer
 from ..speed.watching import Step
 from .checkpoints import AtomicIO
+from .own_state import CheckingIO
 from .plan import Plan
 
 
@@ -48,9 +49,10 @@ def make_trainer(
         "num_sanity_val_steps": 0,
         "default_root_dir": folder,
         "enable_model_summary": False,
-        "enable_checkpointing": any(isinstance(callback, ModelCheckpoint) for callback in callbacks),
+        "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
     }
     flags = defaults | options
+    io = io or (CheckingIO() if plan.has_own_hooks else AtomicIO())
     loggers = [TensorBoardLogger(flags["default_root_dir"]) if given is True else given for given in loggers]
     # The recorder writes the curves itself. Only the user's own code has anything to log on Lightning's log steps.
     log_every = plan.timetable.log_every // plan.timetable.accumulated if plan.has_own_hooks else 0
@@ -63,7 +65,7 @@ def make_trainer(
         "log_every_n_steps": log_every,
         "enable_progress_bar": any(isinstance(callback, ProgressBar) for callback in callbacks),
         "callbacks": [*ours, *callbacks],
-        "plugins": [io or AtomicIO(), *plugins],
+        "plugins": [io, *plugins],
         "logger": loggers + as_list(logger),
     }
     if hardware.ranks > 1 and options.get("strategy", "ddp") == "ddp":

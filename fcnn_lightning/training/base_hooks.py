@@ -1,0 +1,73 @@
+"""FCNNClassifier's own hooks run, whether or not the user's subclass calls super().
+
+A LightningModule's hooks are empty, so few people do. Here they fit the whitening, set the learning rate and keep the
+scores. Each does no harm when it is called twice.
+"""
+
+from typing import Any
+
+from lightning import Callback
+
+from ..errors import InputError
+from ..model.classifier import FCNNClassifier
+
+
+def is_overridden(module: FCNNClassifier, hook: str) -> bool:
+    return getattr(type(module), hook) is not getattr(FCNNClassifier, hook)
+
+
+def call_if_overridden(module: FCNNClassifier, hook: str, *args: Any) -> None:
+    if is_overridden(module, hook):
+        getattr(FCNNClassifier, hook)(module, *args)
+
+
+class BaseHooks(Callback):
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """For any module: Lightning sets up callbacks first, and one that copies the model must find it fitted."""
+        check_names(pl_module)
+        FCNNClassifier.setup(pl_module, stage)
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        call_if_overridden(pl_module, "on_fit_start")
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        call_if_overridden(pl_module, "on_train_start")
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        call_if_overridden(pl_module, "on_train_batch_start", batch, batch_idx)
+
+    def needs_batch(self, trainer: Any, batch_idx: int) -> bool:
+        return False
+
+    def on_skipped_batch(self, trainer: Any, outputs: Any, batch_idx: int) -> None:
+        """No batch is skipped if the module has a batch hook of its own."""
+
+    def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        FCNNClassifier.on_validation_epoch_start(pl_module)
+
+    on_test_epoch_start = on_validation_epoch_start
+
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        scored_batches = len(pl_module.member_sums.value)
+        if scored_batches <= batch_idx:
+            with trainer.precision_plugin.val_step_context():
+                FCNNClassifier.validation_step(pl_module, batch, batch_idx)
+
+    on_test_batch_end = on_validation_batch_end
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        call_if_overridden(pl_module, "on_validation_epoch_end")
+
+    def on_test_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        call_if_overridden(pl_module, "on_test_epoch_end")
+
+
+def check_names(module: FCNNClassifier) -> None:
+    """`self.learning_rate = 0.001` is in many a tutorial."""
+    for name, method in vars(FCNNClassifier).items():
+        if callable(method) and not callable(getattr(module, name)):
+            raise InputError(
+                f"{type(module).__name__} sets self.{name}, which is a method of FCNNClassifier. Choose another name."
+            )

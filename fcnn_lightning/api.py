@@ -15,6 +15,7 @@ from .runs.folder import CHECKPOINT
 from .runs.state import state_of
 from .runs.stored import StoredRun
 from .settings.yaml_files import flatten
+from .speed.randomness import keeping_random_state
 
 if TYPE_CHECKING:
     from lightning import Callback
@@ -97,7 +98,7 @@ def train(
 
     overrides = flatten(overrides or {}) | ({"run_dir": str(run_dir)} if run_dir else {})
     overrides |= {} if data is None else {"data.source": IN_MEMORY}
-    with nullcontext() if verbose else hushed():
+    with keeping_random_state(), nullcontext() if verbose else hushed():  # a Dataset may draw as it is read
         settings = from_python(config, overrides, callbacks).with_net(net).with_module(module)
         folder = launch(settings, None if data is None else from_memory(data), verbose)
     run = Run(folder, settings.net, module=settings.module)

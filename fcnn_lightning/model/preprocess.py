@@ -28,7 +28,7 @@ class Preprocess(nn.Module):
         if whitening:
             self.register_buffer("offset", torch.zeros(pixels))
             self.add_matrices(pixels)
-            self.register_buffer("fitted", torch.tensor(False))
+            self.register_buffer("fitted", torch.tensor(0.0))  # not a bool, which WeightAveraging could not average
 
     def add_matrices(self, pixels: int) -> None:
         if pixels > MAX_WHITENED_PIXELS:
@@ -46,7 +46,7 @@ class Preprocess(nn.Module):
         x = self.curve(images).mul_(self.scale)
         mean = x.mean(0)
         self.fit_centred(x.sub_(mean), mean.cpu())
-        self.fitted.fill_(True)
+        self.fitted.fill_(1)
 
     def fit_centred(self, x: Tensor, mean: Tensor) -> None:
         variances, directions = torch.linalg.eigh((x.T @ x / len(x)).cpu())

@@ -35,16 +35,19 @@ def note_multiples(groups: Groups, peak: float) -> list[float]:
 
 
 def restore_multiples(groups: Groups, multiples: Sequence[float]) -> None:
-    """The groups of an older checkpoint do not have them."""
+    """The groups of an older checkpoint do not have them. In any checkpoint, LAST_SET has become a copy."""
     for group, multiple in zip(groups, multiples):
         if LAST_SET not in group:
             group[MULTIPLE], group[LAST_SET] = multiple, group["lr"]
+    for group in groups:
+        if group["lr"] == group.get(LAST_SET):
+            group[LAST_SET] = group["lr"]
 
 
 def set_learning_rates(groups: Groups, rates: Sequence[float], scheduled_rate: float) -> None:
     """A learning rate that a callback has set is used for the next update, and the schedule goes on from there."""
     for group, rate in zip(groups, rates):
-        if MULTIPLE in group and group["lr"] == group.get(LAST_SET):
+        if MULTIPLE in group and group["lr"] is group.get(LAST_SET):  # `==` would miss the same value, set again
             group["lr"] = group[LAST_SET] = rate
         elif scheduled_rate:
             group[MULTIPLE], group[LAST_SET] = float(group["lr"]) / scheduled_rate, group["lr"]

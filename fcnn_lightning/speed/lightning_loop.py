@@ -304,3 +304,28 @@ def set_position(checkpoint: dict[str, Any], epoch: int, done: int, batches_per_
     batches = {"total": counters(total, total), "current": counters(done, done), "is_last_batch": False}
     loop["epoch_loop.batch_progress"] = batches
     loop["epoch_loop.state_dict"]["_batches_that_stepped"] = checkpoint["global_step"]
+
+
+def end_restart(trainer: Any) -> None:
+    """Lightning takes the whole first epoch after a resume for a restart, and steps no ReduceLROnPlateau at its end."""
+    trainer.fit_loop.restarting = False
+
+
+def epoch_sums(trainer: Any) -> dict[str, Any]:
+    """The sum and the count so far, of each number whose mean or sum over the epoch is logged."""
+    return {
+        name: dict(logged.metric_state)
+        for name, logged in trainer.fit_loop.epoch_loop._results.valid_items()
+        if logged.is_tensor and logged.meta.on_epoch and (logged.meta.is_mean_reduction or logged.meta.is_sum_reduction)
+    }
+
+
+def add_epoch_sums(trainer: Any, sums: dict[str, Any]) -> dict[str, Any]:
+    """Returns those that must wait, since their names have not been logged again yet."""
+    results = trainer.fit_loop.epoch_loop._results
+    for name in sums.keys() & results.keys():
+        for part, earlier in sums[name].items():
+            now = getattr(results[name], part)
+            setattr(results[name], part, earlier.to(now.device) + now)
+        results[name]._computed = None
+    return {name: parts for name, parts in sums.items() if name not in results}

@@ -7,6 +7,7 @@ from ..data.sources import SAMPLE_WARNING
 from ..reports.statistics import overlap, overlap_warning
 from ..runs.state import State
 from ..training.advice import CHECKS_OF_SETTINGS
+from ..training.own_callbacks import advice_on
 from ..training.run_folder import is_stand_in
 from .plan import Trial
 
@@ -41,3 +42,5 @@ class Advisor:
         for trial in todo:
             for check in CHECKS_OF_SETTINGS:
                 self.say(check(trial.run_folder.settings, trial.plan.timetable), topic=check)
+            for advice in advice_on(trial.plan.options["callbacks"]):
+                self.say(advice)

@@ -34,13 +34,18 @@ class BaseHooks(Callback):
         call_if_overridden(pl_module, "on_train_start")
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if trainer.global_step > trainer.current_epoch * trainer.num_training_batches + batch_idx:
+            raise InputError(
+                f"{type(pl_module).__name__} makes several optimizer steps for a batch, but a run's schedule and "
+                "curves count one. Use one optimizer with several parameter groups, or a FastTrainer of your own."
+            )
         call_if_overridden(pl_module, "on_train_batch_start", batch, batch_idx)
 
     def needs_batch(self, trainer: Any, batch_idx: int) -> bool:
         return False
 
     def on_skipped_batch(self, trainer: Any, outputs: Any, batch_idx: int) -> None:
-        """No batch is skipped if the module has a batch hook of its own."""
+        """No batch is skipped if the module has a batch hook of its own, or steps its optimizer itself."""
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         FCNNClassifier.on_validation_epoch_start(pl_module)

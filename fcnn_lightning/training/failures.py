@@ -20,6 +20,8 @@ OUT_OF_MEMORY = (
     "CUBLAS_STATUS_ALLOC_FAILED",
 )
 WRONG_FLAG = ("`val_check_interval`", "Early stopping")
+OTHER_GROUPS = ("different number of parameter groups", "doesn't match the size of optimizer's group")
+PAST_ITS_END = "The specified number of total steps"
 
 
 @contextmanager
@@ -52,4 +54,14 @@ def explain(error: Exception) -> Exception:
         return OutOfMemory(f"out of memory. {advice} In a notebook, restarting the runtime frees memory too.")
     if isinstance(error, MisconfigurationException) or text.startswith(WRONG_FLAG):
         return InputError(f"trainer: {text}")
+    if any(words in text for words in OTHER_GROUPS):
+        return InputError(
+            "the checkpoint's optimizer trained other weights than this one. "
+            "Go on with the same configure_optimizers, and with any callback that added weights to it."
+        )
+    if PAST_ITS_END in text:
+        return InputError(
+            f"OneCycleLR has run past its end: {text}. Give it total_steps=self.trainer.estimated_stepping_batches. "
+            "A checkpoint stores that number, so such a run cannot be extended."
+        )
     return error

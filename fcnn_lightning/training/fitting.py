@@ -36,6 +36,7 @@ from .progress import Progress
 from .recorder import Recorder
 from .reseeding import Reseeding
 from .result import describe_machine, write_results
+from .resumed_epoch import ResumedEpoch
 from .run_folder import RunFolder
 from .stacking import StackIO
 from .stopping import Stopping
@@ -79,7 +80,7 @@ def run_training(
             ours.append(ModelRecorder(run_folders[0]))
         ours.append(final_weights)  # after the model is checked, since it may put in other weights
         if plan.has_own_hooks:
-            ours += [BaseHooks(), LayerStates()]
+            ours += [BaseHooks(), LayerStates(), ResumedEpoch()]
         if plan.draws_at_random:
             ours.append(Reseeding(plan.timetable))
         if settings["histograms"] and logger:

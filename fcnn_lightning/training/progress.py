@@ -71,7 +71,9 @@ class Progress(Follower):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
             history, total = self.recorder.histories[0], f"/{trainer.max_epochs}" if trainer.max_epochs != -1 else ""
-            line = f"epoch {trainer.current_epoch + 1}{total}  loss {history.epoch_loss(trainer.current_epoch):.3f}"
+            line = f"epoch {trainer.current_epoch + 1}{total}"
+            if not math.isnan(loss := history.epoch_loss(trainer.current_epoch)):  # a step may return nothing
+                line += f"  loss {loss:.3f}"
             if (accuracy := history.validated(trainer.global_step)) is not None:
                 line += f"  validation {accuracy:.2%}"
             tqdm.write(f"{line}  {self.recorder.stopwatch.totals.epoch_seconds[-1]:.2f} s", file=sys.stderr)

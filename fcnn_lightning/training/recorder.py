@@ -39,6 +39,7 @@ class Recorder(Callback):
         self.pending: list[Pending] = []
         self.member_accuracies: dict[str, list[float]] = {}  # an ensemble's latest, by stage
         self.warm_up_left, self.written_at = 0, 0.0
+        self.coming_rates: list[float] = []  # only under the user's scheduler, which steps before a batch has ended
 
     def state_dict(self) -> dict[str, Any]:
         self.machine()
@@ -64,6 +65,8 @@ class Recorder(Callback):
 
     def on_train_batch_start(self, trainer: Any, *args: Any) -> None:
         self.stopwatch.begin(trainer.datamodule.reused_seconds)
+        if trainer.lr_scheduler_configs:
+            self.coming_rates = learning_rates(trainer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self.note_batch(outputs, batch_idx, share=batch[2] if trainer.world_size > 1 else 1.0)
@@ -75,7 +78,10 @@ class Recorder(Callback):
 
     def note_batch(self, outputs: Any, batch_idx: int, share: float) -> None:
         trainer = self.trainer
-        self.pending.append(from_outputs(outputs, batch_idx, trainer.global_step, share, learning_rates(trainer)))
+        rates = learning_rates(trainer)
+        if self.coming_rates:
+            rates, self.coming_rates = self.coming_rates, rates
+        self.pending.append(from_outputs(outputs, batch_idx, trainer.global_step, share, rates))
         if self.warm_up_left == 1 or (self.stopwatch.since_lap > READ_SECONDS and trainer.world_size == 1):
             self.read_back()
         self.warm_up_left = max(0, self.warm_up_left - 1)
@@ -131,7 +137,7 @@ class Recorder(Callback):
         logged, module = self.trainer.callback_metrics, self.trainer.lightning_module
         count = int(logged.get(f"{stage}/count", 0))
         if not count:
-            raise InputError(f"your module's validation and test hooks must call super(): no {stage}/acc was logged")
+            raise InputError(f"your module's log_scores must call super(): no {stage}/count was logged")
         each_member = (module.member_sums.compute().double().sum(0).cpu() / count).T.tolist()
         if len(self.histories) == 1:
             if len(each_member) > 1:

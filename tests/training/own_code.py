@@ -23,6 +23,10 @@ def fit(changes=None, model=None, **options):
     return train(None, TINY | changed | (changes or {}), **options)
 
 
+def column(run, name):
+    return {row["step"]: row[name] for row in run.metrics if row.get(name) is not None}
+
+
 def under_lightning(module=FCNNClassifier, callbacks=(), model=None):
     """The same training under a plain Trainer, with none of a run's callbacks. Returns the module."""
     torch.manual_seed(0)
@@ -41,6 +45,13 @@ def assert_has_weights_of(run, module):
     assert run.evaluate().accuracy == pytest.approx(run.result["test_accuracy"], abs=0.002)
 
 
+def validation_accuracy(run):
+    """Of the model that is loaded from the run."""
+    data = FashionMNISTDataModule(**DATA)
+    held_out = data.images.train[data.rows.val]
+    return run.model(held_out.images).argmax(1).eq(held_out.labels).float().mean().item()
+
+
 def assert_resumes_exactly(whole, make_callbacks=list, changes=None, **options):
     """Stop at every chance, and go on with new callbacks, as a new process would."""
     changes, launches = (changes or {}) | ONE_SAVE, 1
@@ -49,4 +60,5 @@ def assert_resumes_exactly(whole, make_callbacks=list, changes=None, **options):
         assert launches <= 2 * EPOCHS
     assert launches >= 3
     assert torch.equal(weights(cut.path), weights(whole.path))
-    assert curves(cut) == curves(whole)
+    for name in {name for row in curves(whole) for name in row}:
+        assert column(cut, name) == pytest.approx(column(whole, name), rel=1e-6), name

@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,16 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from fcnn_lightning import FCNNClassifier, InputError, run_sweep
 
 from ..recipes import weights
-from .own_code import BATCHES, EPOCHS, TINY, assert_has_weights_of, assert_resumes_exactly, fit, under_lightning
+from .own_code import (
+    BATCHES,
+    EPOCHS,
+    TINY,
+    assert_has_weights_of,
+    assert_resumes_exactly,
+    fit,
+    under_lightning,
+    validation_accuracy,
+)
 
 
 class ThawInSecondEpoch(stock.BaseFinetuning):
@@ -42,21 +52,16 @@ def set_learning_rate(module, rate=0.004):
     module.trainer.optimizers[0].param_groups[0]["lr"] = rate
 
 
+def pruning(**options):
+    return ModelPruning("l1_unstructured", amount=0.2, use_lottery_ticket_hypothesis=False, **options)
+
+
 # Each changes the weights. With it stand the model's settings that make it a harder case.
 MEDDLERS = {
     "EarlyStopping": (lambda: EarlyStopping("val/loss", min_delta=9, patience=1), {}),
     "BaseFinetuning": (ThawInSecondEpoch, {"schedule": "linear"}),
-    "ModelPruning": (lambda: ModelPruning("l1_unstructured", amount=0.2), {}),
-    "a lottery without resets": (
-        lambda: ModelPruning("l1_unstructured", amount=0.2, use_lottery_ticket_hypothesis=False),
-        {"members": 2},
-    ),
-    "pruning after validation": (
-        lambda: ModelPruning(
-            "l1_unstructured", amount=0.2, use_global_unstructured=False, prune_on_train_epoch_end=False
-        ),
-        {},
-    ),
+    "ModelPruning": (pruning, {"members": 2}),
+    "pruning after validation": (lambda: pruning(use_global_unstructured=False, prune_on_train_epoch_end=False), {}),
     "WeightAveraging": (stock.WeightAveraging, {"batch_norm": True}),
     "EMAWeightAveraging": (lambda: stock.EMAWeightAveraging(decay=0.9), {"whitening": 1.0}),
     "a learning rate": (lambda: in_second_epoch(set_learning_rate), {"schedule": "linear"}),
@@ -93,32 +98,26 @@ def test_every_callback_that_lightning_ships_is_tried_here():
     assert set(stock.__all__) <= {*MEDDLERS, *WATCHERS, *REFUSED, *NEED_RICH}
 
 
-def meddler(name):
-    if name.endswith("Averaging") and not hasattr(stock, name):
-        pytest.skip("this Lightning lacks it")
-    return MEDDLERS[name]
-
-
 @pytest.mark.parametrize("name", MEDDLERS)
 def test_a_callback_changes_the_weights_as_under_lightning(name):
-    make, model = meddler(name)
+    make, model = MEDDLERS[name]
     run = fit(model=model, callbacks=[make()])
     assert_has_weights_of(run, under_lightning(callbacks=[make()], model=model))
     assert not torch.equal(weights(run.path), weights(fit(model=model).path))
-    assert run.result["val_accuracy"] == pytest.approx(run.evaluate(split="val").accuracy)
+    assert run.result["val_accuracy"] == pytest.approx(validation_accuracy(run))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MEDDLERS)
 def test_a_run_with_a_callback_resumes_exactly(name):
-    make, model = meddler(name)
+    make, model = MEDDLERS[name]
     assert_resumes_exactly(fit(model=model, callbacks=[make()]), lambda: [make()], model=model)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["EarlyStopping", "BaseFinetuning", "ModelPruning", "WeightAveraging"])
 def test_a_used_callback_acts_as_a_new_one(name):
-    make, model = meddler(name)
+    make, model = MEDDLERS[name]
     used = make()
     first, again = (fit(model=model, callbacks=[used], run_dir=folder) for folder in ("first", "again"))
     assert torch.equal(weights(first.path), weights(again.path))
@@ -161,7 +160,7 @@ def test_callbacks_that_only_watch_do_their_work_and_change_nothing(caplog, caps
     run = fit(callbacks=list(watchers.values()))
     assert torch.equal(weights(run.path), weights(fit().path))
     logged = {name for row in run.metrics for name, value in row.items() if value is not None}
-    assert {"lr-SGD", "lr-SGD-momentum", "train/samples_per_sec"} <= logged
+    assert {"lr-SGD", "lr-SGD-momentum", "train/device/samples_per_sec"} <= logged
     assert any(name.startswith("DeviceStatsMonitor") for name in logged)
     assert torch.load(watchers["ModelCheckpoint"].best_model_path, weights_only=True)["global_step"] % 7 == 0
     assert "Trainable params" in caplog.text and "GPU available" not in caplog.text
@@ -192,9 +191,14 @@ def test_backbone_finetuning_works_with_a_module_that_has_a_backbone():
     assert_has_weights_of(run, under_lightning(WithBackbone, [stock.BackboneFinetuning(1)]))
 
 
+def test_pruning_with_its_default_resets_is_as_under_lightning():
+    make = partial(ModelPruning, "l1_unstructured", amount=0.2)
+    assert_has_weights_of(fit(callbacks=[make()]), under_lightning(callbacks=[make()]))
+
+
 def test_weight_averaging_copies_a_model_that_is_fitted_to_the_data():
     run = fit(model={"whitening": 1.0, "class_weights": "balanced"}, callbacks=[stock.WeightAveraging()])
-    assert run.result["val_accuracy"] == pytest.approx(run.evaluate(split="val").accuracy)
+    assert run.result["val_accuracy"] == pytest.approx(validation_accuracy(run))
     assert run.result["test_accuracy"] > 0.4
 
 

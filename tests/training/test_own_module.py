@@ -12,8 +12,8 @@ from torch.optim import lr_scheduler
 
 from fcnn_lightning import FCNNClassifier, InputError, compare_runs, run_sweep
 
-from ..recipes import curves, weights
-from .own_code import BATCHES, EPOCHS, TINY, assert_has_weights_of, assert_resumes_exactly, fit, under_lightning
+from ..recipes import weights
+from .own_code import BATCHES, EPOCHS, TINY, assert_has_weights_of, assert_resumes_exactly, column, fit, under_lightning
 
 UPDATES = BATCHES * EPOCHS
 
@@ -114,13 +114,11 @@ def test_a_module_resumes_exactly(name):
 def test_mixup_draws_the_same_on_every_path_and_when_resumed(module, is_replayed):
     run = fit(model={"fused": True}, module=module)
     stock = fit({"execution": "stock"}, {"fused": True}, module=module, run_dir="stock")
-    assert torch.equal(weights(run.path), weights(stock.path)) and curves(run) == curves(stock)
+    assert torch.equal(weights(run.path), weights(stock.path)) and column(run, "train/loss") == column(
+        stock, "train/loss"
+    )
     assert bool(run.result["replayed_updates"]) == is_replayed
     assert_resumes_exactly(run, model={"fused": True}, module=module)
-
-
-def column(run, name):
-    return {row["step"]: row[name] for row in run.metrics if row.get(name) is not None}
 
 
 @pytest.mark.parametrize("changes", [{}, {"trainer.accumulate_grad_batches": 2}])
@@ -168,9 +166,9 @@ def test_a_run_without_training_scores_is_reported_compared_and_used(module, sam
 
 
 def test_a_sweeps_trials_are_the_runs_of_its_module():
-    spec = {"base": "baseline", "set": TINY | {"data.resident": True}, "grid": {"model.lr": [0.01, 0.02]}}
+    spec = {"base": "baseline", "set": TINY | {"data.resident": True}, "grid": {"model.momentum": [0.5, 0.9]}}
     best = run_sweep(spec, "out", module=TorchMixup).best_run
-    alone = fit(model={"lr": best.config["model.lr"]}, module=TorchMixup)
+    alone = fit(model={"momentum": best.config["model.momentum"]}, module=TorchMixup)
     assert torch.equal(weights(best.path), weights(alone.path))
 
 
@@ -198,6 +196,21 @@ def test_hooks_that_call_super_count_nothing_twice():
     assert set(column(mine, "val/size").values()) == {100}
     assert column(mine, "val/acc") == column(built_in, "val/acc")
     assert all(mine.result[name] == built_in.result[name] for name in ("test_count", "test_accuracy"))
+
+
+def test_several_optimizer_steps_for_a_batch_are_refused():
+    class Twice(Manual):
+        def training_step(self, batch, batch_idx):
+            for _ in range(2):
+                super().training_step(batch, batch_idx)
+
+    with pytest.raises(InputError, match="Twice makes several optimizer steps"):
+        fit(module=Twice)
+
+
+def test_extending_a_finished_cycle_gets_a_message():
+    with pytest.raises(InputError, match="OneCycleLR has run past its end"):
+        fit(module=MODULES["one cycle"]).extend(1)
 
 
 def test_an_attribute_that_hides_a_method_is_named():

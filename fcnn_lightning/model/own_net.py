@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..errors import InputError, blaming
 
 NetMaker = nn.Module | Callable[[], nn.Module]
+VIEW = "In place of a view or reshape to fixed sizes, use x.flatten(1) or nn.Flatten(), which fit any batch."
 BUILT_IN_SETTINGS = (
     *("num_layers", "hidden_size", "hidden_sizes", "activation", "batch_norm", "dropout"),
     *("init_radius", "init_waves", "distance_decay", "output_lr", "patterns"),
@@ -40,11 +41,14 @@ def make_own(maker: NetMaker, image_shape: tuple[int, int], classes: int) -> Own
             output = net(torch.zeros(shape))
     except Exception as error:
         problem = f"{name} failed on floats of shape (batch, 1, height, width), here {shape}"
-        raise InputError(f"{problem}. {type(error).__name__}: {error}{input_advice(own, image_shape)}") from error
+        advice = VIEW if "is invalid for input of size" in str(error) else input_advice(own, image_shape)
+        raise InputError(f"{problem}. {type(error).__name__}: {error}\n{advice}") from error
     if not isinstance(output, Tensor):
         raise InputError(f"{name} gives a {type(output).__name__}; expected one tensor of logits. Return only those.")
     if output.shape != (3, classes):
         problem = f"{name} gives the shape {tuple(output.shape)} for 3 images; expected (3, {classes})"
+        if output.shape == (3,):
+            raise InputError(f"{problem}, a logit for each class. Leave out any argmax, and give it {classes} outputs.")
         advice = "Put nn.Flatten() before its linear layers, and give" if output.shape[:-1] != (3,) else "Give"
         raise InputError(f"{problem}, a logit for each class. {advice} its last layer {classes} outputs.")
     for key, tensor in (*own.named_parameters(), *own.named_buffers()):
@@ -63,11 +67,9 @@ def input_advice(own: nn.Module, image_shape: tuple[int, int]) -> str:
     pixels = math.prod(image_shape)
     first = next((layer for layer in own.modules() if isinstance(layer, nn.Linear | nn.Conv2d)), None)
     if isinstance(first, nn.Linear) and first.in_features == pixels:
-        return f"\nFor rows of {pixels} pixels, start it with nn.Flatten(). Then check that each layer fits the next."
+        return f"For rows of {pixels} pixels, start it with nn.Flatten(). Then check that each layer fits the next."
     if isinstance(first, nn.Linear):
-        return (
-            f"\nAn image has {pixels} pixels. To take them all, start it with nn.Flatten(), nn.Linear({pixels}, ...)."
-        )
+        return f"An image has {pixels} pixels. To take them all, start it with nn.Flatten(), nn.Linear({pixels}, ...)."
     if isinstance(first, nn.Conv2d) and first.in_channels > 1:
-        return f"\nThe images are grey, so its first convolution needs in_channels=1, not {first.in_channels}."
-    return "\nBefore a linear layer, put nn.Flatten(). nn.LazyLinear then finds its number of inputs by itself."
+        return f"The images are grey, so its first convolution needs in_channels=1, not {first.in_channels}."
+    return "Before a linear layer, put nn.Flatten(). nn.LazyLinear then finds its number of inputs by itself."

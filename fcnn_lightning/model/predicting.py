@@ -43,8 +43,8 @@ def logits_of(net: nn.Module, preprocess: Preprocess, images: Tensor, mirror_sha
 
 
 def combined(logits: Tensor) -> Tensor:
-    """An ensemble answers with the mean of its members' probabilities."""
-    return vote(logits) if logits.ndim == 3 else logits
+    """An ensemble answers with the mean of its members' probabilities. An own net may return a tuple in training."""
+    return vote(logits) if isinstance(logits, Tensor) and logits.ndim == 3 else logits
 
 
 def image_scores(logits: Tensor, labels: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_map
 
 from .fingerprint import is_own_class
 from .functions import read_function
@@ -27,17 +28,32 @@ def plain_values(model: nn.Module) -> dict[str, Any]:
 
 
 def stored_attributes(model: nn.Module, plain_at_start: Mapping[str, Any] | None = None) -> Stored:
-    """The tensors and arrays, and those plain values that have changed since the start."""
+    """The tensors, lists and dicts of tensors, and arrays, and those plain values that have changed since the start."""
     stored: Stored = {}
     for path, value in attributes_of(model):
         if isinstance(value, Tensor):
-            stored[path] = "cpu" if value.is_cpu else "gpu", value.detach().to("cpu", copy=True)
+            stored[path] = "cpu" if value.is_cpu else "gpu", copy_of(value)
+        elif tensors := tensors_in(value):
+            stored[path] = "cpu" if tensors[0].is_cpu else "gpu", copy_of(value)
         elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             stored[path] = "array", torch.from_numpy(value.copy())
     if plain_at_start is not None:
         changed = {path: value for path, value in plain_values(model).items() if value != plain_at_start.get(path)}
         stored |= {path: ("plain", value) for path, value in changed.items()}
     return stored
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Those of a list, tuple or dict that holds nothing else. Weights are in the `state_dict`, and do not count."""
+    if type(value) is dict and all(type(key) in (str, int) for key in value):
+        value = list(value.values())
+    if type(value) in (list, tuple) and all(type(item) is Tensor for item in value):
+        return list(value)
+    return []
+
+
+def copy_of(tensors: Any, device: torch.device | str = "cpu") -> Any:
+    return tree_map(lambda tensor: tensor.detach().to(device, copy=True), tensors)
 
 
 def restore_attributes(model: nn.Module, stored: Stored, device: torch.device | str = "cpu") -> None:
@@ -49,11 +65,19 @@ def restore_attributes(model: nn.Module, stored: Stored, device: torch.device | 
             now = getattr(layer, name, None)
             if isinstance(now, nn.Parameter | nn.Module):
                 continue
-            if isinstance(now, Tensor) and isinstance(value, Tensor) and torch.equal(now.cpu(), value):
-                continue  # it may be a view of a weight, and must stay one
-            if kind == "gpu":
-                value = value.to(device)
-            setattr(layer, name, value.numpy() if kind == "array" else value)
+            if kind == "plain":
+                setattr(layer, name, value)
+            elif kind == "array":
+                setattr(layer, name, value.numpy().copy())
+            elif not are_equal(now, value):  # if they are, it may be a view of a weight, and must stay one
+                setattr(layer, name, copy_of(value, device if kind == "gpu" else "cpu"))
+
+
+def are_equal(now: Any, stored: Any) -> bool:
+    (ours, layout), (theirs, stored_layout) = tree_flatten(now), tree_flatten(stored)
+    if layout != stored_layout or not all(isinstance(tensor, Tensor) for tensor in ours):
+        return False
+    return all(torch.equal(tensor.cpu(), other) for tensor, other in zip(ours, theirs))
 
 
 def attributes_of(model: nn.Module) -> Iterator[tuple[str, Any]]:

@@ -5,7 +5,9 @@ What would end in a traceback or in a model that cannot be loaded is refused. Wh
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
+from warnings import catch_warnings
 
 import torch
 from lightning import LightningModule
@@ -22,6 +24,8 @@ from .subclass import build_module, overrides
 
 IMAGES = 12
 SQUEEZE = "A bare .squeeze() drops the batch axis of a single image: name the axis, as in .squeeze(1)."
+BATCH_NORM = "In eval mode, batch norm must use running statistics: leave out track_running_stats=False."
+RESHAPES = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "ToCopy", "Alias")
 
 
 def dry_run(
@@ -60,6 +64,9 @@ def dry_run(
             warnings += try_predicting(build_net, name, images, settings["num_classes"])
     if module is not None:
         warnings += try_predicting(build_whole, module.__name__, images, settings["num_classes"])
+        if overrides(module, "objective") and not overrides(module, "training_step") and settings["members"] == 1:
+            with seeded(0):
+                check_objective(build_whole(), settings["num_classes"])
     return [f"WARNING: {warning}" for warning in dict.fromkeys(warnings)]
 
 
@@ -74,6 +81,8 @@ def unused_parts(own: nn.Module, name: str) -> list[str]:
     registered = set(own.parameters())
     for layer in own.modules():
         for attribute, value in vars(layer).items():
+            if isinstance(value, Tensor) and value.requires_grad and value.is_leaf:
+                warnings.append(f"{name}'s self.{attribute} is a plain tensor, so it is not trained. Use nn.Parameter.")
             if not isinstance(value, list | tuple | dict):
                 continue
             items = value.values() if isinstance(value, dict) else value
@@ -109,7 +118,21 @@ def try_training(model: nn.Module, name: str, images: Tensor, classes: int, take
             )
     if are_probabilities(logits):
         return [returns_probabilities(name, "softmax")]
-    return [returns_probabilities(name, "sigmoid")] if "Sigmoid" in type(logits.grad_fn).__name__ else []
+    return [returns_probabilities(name, "sigmoid")] if ends_in_sigmoid(logits) else []
+
+
+def check_objective(model: FCNNClassifier, classes: int) -> None:
+    name = f"{type(model).__name__}.objective"
+    logits, labels = torch.randn(IMAGES, classes, requires_grad=True), torch.arange(IMAGES) % classes
+    try:
+        with torch.enable_grad(), catch_warnings(action="ignore"):
+            loss = model.objective(logits, labels)
+    except Exception:
+        return  # it may need a Trainer, or what the forward pass leaves for it
+    if not isinstance(loss, Tensor):
+        raise InputError(f"{name} gives a {type(loss).__name__}; expected the loss as a tensor, without .item()")
+    if loss.numel() != 1:
+        raise InputError(f"{name} gives the shape {tuple(loss.shape)}; expected one number. Take its .mean().")
 
 
 def try_predicting(build: Callable[[], nn.Module], name: str, images: Tensor, classes: int) -> list[str]:
@@ -125,14 +148,18 @@ def try_predicting(build: Callable[[], nn.Module], name: str, images: Tensor, cl
         alone = eval_output(model, images[:1])
     except Exception as error:
         problem = f"{name} fails on a single image, so it could not predict one ({type(error).__name__}: {error})"
-        raise InputError(f"{problem}. {SQUEEZE}") from error
+        raise InputError(f"{problem}. {BATCH_NORM if 'per channel' in str(error) else SQUEEZE}") from error
     check_logits(alone, name, 1, classes)
 
     warnings = [returns_probabilities(name, "softmax")] if are_probabilities(logits) else []
+    with seeded(0), keeping_state(model), torch.enable_grad(), suppress(RuntimeError):  # as from .numpy()
+        if ends_in_sigmoid(model.eval()(images)):
+            warnings.append(returns_probabilities(name, "sigmoid"))
     if not are_close(again, logits):
         warnings.append(
             f"{name} is random in eval mode, so its scores are noisy and cannot be repeated. "
-            "Use nn.Dropout, pass training=self.training to F.dropout, and add noise only `if self.training`."
+            "Make its layers in __init__, pass training=self.training to F.dropout, and add noise only "
+            "`if self.training`."
         )
         return warnings
     if not are_close(torch.cat([alone, logits[1:]]), logits):
@@ -168,6 +195,14 @@ def check_logits(output: Any, who: str, count: int, classes: int) -> None:
 
 def are_probabilities(output: Tensor) -> bool:
     return bool((output >= 0).all() and ((output.sum(1) - 1).abs() < 1e-3).all())
+
+
+def ends_in_sigmoid(output: Tensor) -> bool:
+    """Its values cannot tell, since an untrained net's logits may lie between 0 and 1 too. Its graph can."""
+    step: Any = output.grad_fn
+    while type(step).__name__.startswith(RESHAPES):
+        step = step.next_functions[0][0]
+    return type(step).__name__.startswith("Sigmoid")
 
 
 def returns_probabilities(name: str, function: str) -> str:

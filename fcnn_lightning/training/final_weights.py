@@ -5,6 +5,7 @@ from typing import Any
 from lightning import Callback
 from torch import Tensor, nn
 
+from ..own_code.attributes import Stored, restore_attributes, stored_attributes
 from ..runs.folder import checksum
 from .recorder import Recorder
 
@@ -12,24 +13,30 @@ from .recorder import Recorder
 class FinalWeights(Callback):
     """It comes after the recorder, and reads the accuracy that the recorder has noted."""
 
-    def __init__(self, recorder: Recorder, keeps_best: bool, has_own_hooks: bool) -> None:
+    def __init__(self, recorder: Recorder, keeps_best: bool, has_own_hooks: bool, has_own_code: bool) -> None:
         self.recorder, self.keeps_best, self.has_own_hooks = recorder, keeps_best, has_own_hooks
-        self.best: dict[str, Any] = {}  # epoch (counted from 1), accuracy, the members' accuracies, and weights
+        self.has_own_code = has_own_code  # which may keep state outside the weights, in attributes
+        self.best: dict[str, Any] = {}  # epoch (counted from 1), accuracy, the members' accuracies, weights, attributes
         self.last_weights: dict[str, Tensor] = {}  # of a finished run whose model is the best, for `extend`
+        self.last_attributes: Stored = {}
         self.validated_checksum: int | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "last_weights": self.last_weights} if self.best else {}
+        if not self.best:
+            return {}
+        return {"best": self.best, "last_weights": self.last_weights, "last_attributes": self.last_attributes}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best = state_dict["best"] if self.keeps_best else {}
         self.last_weights = state_dict["last_weights"]
+        self.last_attributes = state_dict.get("last_attributes", {})
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """Training goes on from the last weights, which are those that the optimizer's state belongs to."""
         if self.last_weights:
             pl_module.load_state_dict(self.last_weights)
-            self.last_weights = {}
+            restore_attributes(pl_module, self.last_attributes, pl_module.device)
+            self.last_weights, self.last_attributes = {}, {}
 
     def on_validation_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, *_: Any) -> None:
         if batch_idx == 0 and self.has_own_hooks:
@@ -49,12 +56,17 @@ class FinalWeights(Callback):
                 "accuracy": point["val/acc"],
                 "members": self.recorder.member_accuracies.get("val"),
                 "weights": copy_of_weights(pl_module),
+                "attributes": stored_attributes(pl_module, plain_at_start={}) if self.has_own_code else {},
             }
 
-    def put_into(self, module: nn.Module) -> None:
+    def put_into(self, module: Any) -> None:
         if self.best and not self.last_weights:
             self.last_weights = copy_of_weights(module)
             module.load_state_dict(self.best["weights"])
+            if attributes := self.best.get("attributes"):
+                plain_at_best = {path: value for path, (kind, value) in attributes.items() if kind == "plain"}
+                self.last_attributes = stored_attributes(module, plain_at_best)
+                restore_attributes(module, attributes, module.device)
             if self.best["members"]:
                 self.recorder.member_accuracies["val"] = self.best["members"]
 

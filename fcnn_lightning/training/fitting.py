@@ -31,6 +31,7 @@ from .layer_states import LayerStates
 from .logger import FolderLogger
 from .model_recorder import ModelRecorder, may_differ_from_its_weights
 from .own_callbacks import noting_changes, stop_pruning
+from .own_schedulers import StretchedSchedulers
 from .plan import Plan
 from .progress import Progress
 from .recorder import Recorder
@@ -72,15 +73,18 @@ def run_training(
         describe = partial(describe_machine, plan, device_name(device), memory_before)
         recorder = Recorder(plan.timetable, histories, stopwatch, describe)
         checkpoints = Checkpoints(run_folders[0], recorder, stopping)
-        final_weights = FinalWeights(recorder, settings["final_weights"] == "best", plan.has_own_hooks)
+        has_own_code = may_differ_from_its_weights(run_folders[0].identity)
+        final_weights = FinalWeights(recorder, settings["final_weights"] == "best", plan.has_own_hooks, has_own_code)
         logger = None if is_stack else FolderLogger(histories[0], recorder.note)
 
         ours: list[Callback] = [recorder, ValidationPoints(recorder), checkpoints]
-        if may_differ_from_its_weights(run_folders[0].identity):
+        if has_own_code:
             ours.append(ModelRecorder(run_folders[0]))
         ours.append(final_weights)  # after the model is checked, since it may put in other weights
         if plan.has_own_hooks:
             ours += [BaseHooks(), LayerStates(), ResumedEpoch()]
+        if settings.module:
+            ours.append(StretchedSchedulers(run_folders[0].identity))
         if plan.draws_at_random:
             ours.append(Reseeding(plan.timetable))
         if settings["histograms"] and logger:

@@ -38,6 +38,45 @@ def test_a_module_on_the_command_line_and_in_a_sweep():
     assert torch.equal(weights(sweep.best_run.path), weights("run"))
 
 
+class OneCycle(FCNNClassifier):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters())
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, self.trainer.estimated_stepping_batches)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+def test_an_own_scheduler_is_stretched_over_an_extended_run():
+    def rates(run):
+        return {point["step"]: point["lr"] for point in run.metrics if "lr" in point and point["epoch"] == 2}
+
+    extended = train("cpu", SHORT, module=OneCycle).extend(1)
+    whole = train("cpu", SHORT | {"trainer.max_epochs": 3}, module=OneCycle)
+    assert rates(extended) == pytest.approx(rates(whole)) and len(set(rates(whole).values())) > 1
+
+
+class WithFeatures(Flat):
+    def forward(self, x):
+        features = self.hidden(x.flatten(1)).relu()
+        return (self.out(features), features) if self.training else self.out(features)
+
+
+class Sparse(FCNNClassifier):
+    def training_step(self, batch, batch_idx):
+        images, labels = batch
+        logits, features = self(images)
+        return self.objective(logits, labels) + 0.01 * features.mean()
+
+
+def test_an_own_step_can_take_a_tuple_from_an_own_net():
+    run = train("cpu", SHORT, net=WithFeatures, module=Sparse)
+    assert run.evaluate().accuracy == run.result["test_accuracy"] > 0.3
+
+
+class Unreduced(FCNNClassifier):
+    def objective(self, logits, labels):
+        return torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+
+
 class NoKeywords(FCNNClassifier):
     def __init__(self):
         super().__init__()
@@ -55,6 +94,7 @@ class NoDefault(FCNNClassifier):
         (LightningModule, "FastTrainer"),
         (Doubled(hidden_size=4), "Pass the class itself"),
         (NoKeywords, r"cannot take them .* \*\*settings"),
+        (Unreduced, r"Take its .mean\(\)"),
         (NoDefault, "alpha"),
         ("nowhere:Mine", "module nowhere:Mine cannot be imported"),
     ],

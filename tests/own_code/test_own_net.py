@@ -66,6 +66,8 @@ REFUSED = {
     "flat rows": (lambda: nn.Linear(784, 10), r"(?s)shape \(batch, 1, height, width\).*start it with nn.Flatten\(\)"),
     "rows of an image": (lambda: nn.Linear(28, 10), r"Put nn.Flatten\(\)"),
     "colour": (lambda: nn.Conv2d(3, 10, 28), "in_channels=1"),
+    "fixed batch size": (with_forward(lambda net, x: plain(net, x.view(64, 784))), r"use x.flatten\(1\)"),
+    "argmax": (with_forward(lambda net, x: plain(net, x).argmax(1)), "Leave out any argmax"),
     "arguments": (nn.Linear, "without arguments"),
     "no module": (lambda: 3, "expected a torch.nn.Module"),
     "no file": ("nowhere:Net", "cannot be imported"),
@@ -116,6 +118,15 @@ class Lit(Flat, LightningModule):
 WARNED = {
     "softmax": (ending_in(nn.Softmax(1)), "Remove the final softmax"),
     "sigmoid": (ending_in(nn.Sigmoid()), "Remove the final sigmoid"),
+    "sigmoid, reshaped": (with_forward(lambda net, x: plain(net, x).sigmoid().view(-1, 10)), "final sigmoid"),
+    "sigmoid in eval mode": (
+        with_forward(lambda net, x: plain(net, x) if net.training else plain(net, x).sigmoid()),
+        "final sigmoid",
+    ),
+    "plain tensor": (
+        with_forward(lambda net, x: plain(net, x) * net.gain, gain=lambda: torch.ones(10, requires_grad=True)),
+        "self.gain is a plain tensor.*nn.Parameter",
+    ),
     "dropout": (with_forward(lambda net, x: plain(net, F.dropout(x))), "random in eval mode"),
     "batch": (with_forward(lambda net, x: plain(net, x - x.mean(0))), "depends on the other images"),
     "lightning": (Lit, "training_step and configure_optimizers are dropped.*module=.*FastTrainer"),

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from lightning import Callback
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from torch import nn
 
 from fcnn_lightning import FCNNClassifier, InputError, Run, compare_runs, run_sweep, train
@@ -152,6 +152,46 @@ def test_state_outside_the_weights_is_loaded_as_it_was_trained():
     inside = shutil.copy("best/weights.ckpt", "run")
     assert Run.open(inside, net=Shuffled).evaluate().accuracy == run.result["test_accuracy"]
     assert run.extend(1).model.net.own.updates == 63
+
+
+class Drifting(Flat):
+    """From its second epoch on, its state outside the weights blinds it."""
+
+    def __init__(self):
+        super().__init__()
+        self.updates, self.masks = 0, {"pixels": torch.rand(784)}
+
+    def forward(self, x):
+        self.updates += self.training
+        if self.updates > 21:
+            self.masks["pixels"] = torch.zeros(784)
+        return super().forward(x.flatten(1) * self.masks["pixels"])
+
+
+def test_the_best_epoch_comes_with_its_state_outside_the_weights_and_the_last_with_its_own():
+    best = train("cpu", SHORT | {"final_weights": "best"}, net=Drifting)
+    assert best.model.net.own.updates == 21 and best.result["test_accuracy"] > 0.3
+    assert scores_as_it_did(best, net=Drifting)
+    further = {"trainer.max_epochs": 3, "ckpt_path": str(best.path / "last.ckpt")}
+    last = train("cpu", SHORT | further, net=Drifting).model.net.own
+    assert last.updates == 63 and not last.masks["pixels"].any()
+
+
+def test_averaged_weights_are_loaded_with_their_whitening():
+    run = train("cpu", SHORT | {"model.whitening": 1.0}, net=Flat, callbacks=[WeightAveraging()])
+    assert run.result["test_accuracy"] > 0.3 and scores_as_it_did(run, net=Flat)
+
+
+def test_nets_that_differ_only_in_how_they_start_are_compared_over_seeds():
+    def starting(std):
+        net = Flat()
+        nn.init.normal_(net.out.weight, std=std)
+        return net
+
+    for net in (lambda: starting(0.01), lambda: starting(0.1)):
+        for seed in (0, 1):
+            train("cpu", SHORT | {"seed_everything": seed}, net=net)
+    assert [row["seeds"] for row in compare_runs("runs").rows] == [2, 2]
 
 
 def test_a_script_that_makes_an_instance_without_a_seed_resumes(capsys):

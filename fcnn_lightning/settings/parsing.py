@@ -302,8 +302,11 @@ def from_python(
             objects[key] = listed
             del plain[key]
     settings = Base(config).with_overrides(plain)
+    callbacks = [callbacks] if isinstance(callbacks, Callback) else callbacks  # as a Trainer takes it
     callbacks = [*objects.get("trainer.callbacks", []), *callbacks]
     for given in callbacks:
+        if isinstance(given, type):
+            raise InputError(f"a callback is the class {given.__name__}. Pass an instance: {given.__name__}(...)")
         if not isinstance(given, Callback):
             raise InputError(
                 f"{given!r} is not a Callback of lightning.pytorch. Import from there, not from pytorch_lightning."

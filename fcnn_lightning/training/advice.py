@@ -58,6 +58,8 @@ def if_unsteady(points: Sequence[Point], images: ImageSet) -> str | None:
     first_loss, _ = losses[0]
     peak_loss, peak_update = max(losses)
     loss_of_guessing = math.log(len(images.class_names))
+    if not any("train/acc" in point for point in points):  # the user's own loss, which may have any scale
+        loss_of_guessing = max(loss_of_guessing, abs(first_loss))
     if peak_loss <= max(BLOWN_UP * loss_of_guessing, first_loss):
         return None
     return (

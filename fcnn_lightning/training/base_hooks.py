@@ -10,21 +10,24 @@ from lightning import Callback
 
 from ..errors import InputError
 from ..model.classifier import FCNNClassifier
-
-
-def is_overridden(module: FCNNClassifier, hook: str) -> bool:
-    return getattr(type(module), hook) is not getattr(FCNNClassifier, hook)
+from ..own_code.subclass import overrides
+from ..settings.parsing import Settings
+from .own_callbacks import check_callbacks
 
 
 def call_if_overridden(module: FCNNClassifier, hook: str, *args: Any) -> None:
-    if is_overridden(module, hook):
+    if overrides(type(module), hook):
         getattr(FCNNClassifier, hook)(module, *args)
 
 
 class BaseHooks(Callback):
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """For any module: Lightning sets up callbacks first, and one that copies the model must find it fitted."""
         check_names(pl_module)
+        check_callbacks(trainer.callbacks, self.settings)  # now with those of the module's configure_callbacks
         FCNNClassifier.setup(pl_module, stage)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:

@@ -61,7 +61,6 @@ def explain(error: Exception) -> Exception:
         )
     if PAST_ITS_END in text:
         return InputError(
-            f"OneCycleLR has run past its end: {text}. Give it total_steps=self.trainer.estimated_stepping_batches. "
-            "A checkpoint stores that number, so such a run cannot be extended."
+            f"OneCycleLR has run past its end: {text}. Give it total_steps=self.trainer.estimated_stepping_batches."
         )
     return error

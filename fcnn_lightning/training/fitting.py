@@ -16,6 +16,7 @@ from lightning import Callback
 
 from ..data.datamodule import FashionMNISTDataModule
 from ..data.images import ImageSet
+from ..errors import InputError
 from ..hardware import device_name, reset_peak_memory, tf32, total_memory
 from ..model.assembly import layer_weights
 from ..model.classifier import FCNNClassifier
@@ -75,14 +76,14 @@ def run_training(
         checkpoints = Checkpoints(run_folders[0], recorder, stopping)
         has_own_code = may_differ_from_its_weights(run_folders[0].identity)
         final_weights = FinalWeights(recorder, settings["final_weights"] == "best", plan.has_own_hooks, has_own_code)
-        logger = None if is_stack else FolderLogger(histories[0], recorder.note)
+        logger = None if is_stack else FolderLogger(histories[0], recorder.note, settings["trainer.default_root_dir"])
 
         ours: list[Callback] = [recorder, ValidationPoints(recorder), checkpoints]
         if has_own_code:
             ours.append(ModelRecorder(run_folders[0]))
         ours.append(final_weights)  # after the model is checked, since it may put in other weights
         if plan.has_own_hooks:
-            ours += [BaseHooks(), LayerStates(), ResumedEpoch()]
+            ours += [BaseHooks(settings), LayerStates(), ResumedEpoch()]
         if settings.module:
             ours.append(StretchedSchedulers(run_folders[0].identity))
         if plan.draws_at_random:
@@ -106,6 +107,8 @@ def run_training(
             context.enter_context(using_threads(threads_for(update_flops, torch.get_num_threads())))
 
         trainer.fit(model, datamodule=data, ckpt_path=start)
+        if not trainer.global_step:
+            raise InputError("training was stopped before its first update, by a callback or by your module")
         stop_pruning(trainer)
         if needs_a_last_validation(trainer, histories, final_weights):
             trainer.validate(model, datamodule=data, verbose=False)

@@ -24,7 +24,7 @@ from ..speed.randomness import keeping_random_state
 from .advice import before_training
 from .failures import explaining_failures
 from .fitting import run_training
-from .own_callbacks import advice_on, forget_earlier_runs
+from .own_callbacks import advice_on, forget_earlier_runs, recall_finished_run
 from .plan import Plan, make_plan
 from .progress import opening, quiet_lightning
 from .run_folder import RunFolder, find_run_folder
@@ -66,6 +66,7 @@ def start_or_resume(settings: Settings, images: ImageSet | None, verbose: bool) 
             run_folder.repair(state)
 
         if state.kind == "finished":
+            recall_finished_run(settings.callbacks, run_folder.path / CHECKPOINT)
             if writes and verbose:
                 notice(run_folder.why_not_trained(state, plan.hardware))
         else:

@@ -20,10 +20,17 @@ class FolderLogger(Logger):
 
     name = version = ""
 
-    def __init__(self, history: MetricHistory, note: Callable[[Point], None]) -> None:
+    def __init__(self, history: MetricHistory, note: Callable[[Point], None], root: str | None = None) -> None:
+        """`root` is the user's `trainer.default_root_dir`, if any."""
         super().__init__()
         self.folder, self.note = history.run_folder.path, note
+        self.root = root or self.folder
         self.experiment = Experiment(history)
+
+    @property
+    def save_dir(self) -> str:
+        """Which is also `trainer.log_dir`."""
+        return str(self.root)
 
     @property
     def log_dir(self) -> str:

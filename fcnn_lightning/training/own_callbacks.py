@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
+from pathlib import Path
 from typing import Any
 
 from lightning import Callback
@@ -11,6 +12,7 @@ from lightning.pytorch import callbacks as stock
 
 from ..console import notice
 from ..errors import InputError
+from ..runs.folder import read_checkpoint
 from ..settings.parsing import Settings
 
 OWN_TRAINER = "To use it, give FCNNClassifier and FashionMNISTDataModule to a FastTrainer of your own."
@@ -72,6 +74,19 @@ def forget_earlier_runs(callbacks: Sequence[Callback]) -> None:
         if isinstance(callback, stock.EarlyStopping) and callback.best_score.isfinite():  # under another Trainer
             callback.best_score = callback.best_score.new_tensor(float("inf" if callback.mode == "min" else "-inf"))
             callback.wait_count = callback.stopped_epoch = 0
+
+
+def recall_finished_run(callbacks: Sequence[Callback], checkpoint: Path) -> None:
+    """A call that finds its run finished trains nothing. The next line may still read `best_model_path`."""
+    savers = [callback for callback in callbacks if isinstance(callback, stock.ModelCheckpoint)]
+    if not savers or not checkpoint.is_file():
+        return
+    states = read_checkpoint(checkpoint)["callbacks"]
+    with noting_changes(savers):
+        for saver in savers:
+            if state := states.get(saver.state_key):
+                saver.dirpath = state["dirpath"]
+                saver.load_state_dict(state)
 
 
 def is_lightnings(callback: Callback) -> bool:

@@ -9,7 +9,7 @@ from ..data.images import ImageSet
 from ..errors import InputError
 from ..hardware import Hardware, choose_hardware
 from ..model.assembly import check_class_count, layer_weights
-from ..model.classifier import FCNNClassifier
+from ..own_code.subclass import overrides
 from ..settings.parsing import Settings
 from ..speed.onednn import onednn_pays
 from .own_callbacks import check_callbacks
@@ -50,9 +50,9 @@ def make_plan(settings: Settings, data: FashionMNISTDataModule) -> Plan:
     check_class_count(settings.for_model(data.images))
     if settings["final_weights"] == "best" and (not len(data.rows.val) or flags["limit_val_batches"] == 0):
         raise InputError("final_weights is best, but there are no validation images to choose the best epoch by")
-    has_own_step = settings.module and settings.module.training_step is not FCNNClassifier.training_step
-    if has_own_step and settings["model.members"] > 1:
-        raise InputError("a training_step of your own needs model.members 1. For several nets, sweep over seeds.")
+    for method in ("training_step", "objective"):  # an ensemble's logits have a member axis, and its loss sums over it
+        if overrides(settings.module, method) and settings["model.members"] > 1:
+            raise InputError(f"your own {method} needs model.members 1. For several nets, sweep over seeds.")
 
     timetable = make_timetable(settings, len(data.rows.train), len(data.rows.val), math.prod(data.images.image_shape))
     reason = why_stock(settings, hardware, data.is_resident(hardware.device))

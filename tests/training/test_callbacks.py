@@ -297,3 +297,38 @@ def test_a_state_that_could_not_be_loaded_again_is_named():
 def test_extending_without_the_callback_that_changed_the_optimizer_gets_a_message():
     with pytest.raises(InputError, match="callback"):
         fit(callbacks=[ThawInSecondEpoch()]).extend(1)
+
+
+def test_model_checkpoint_knows_its_best_file_when_the_run_is_found_finished():
+    used, new = (stock.ModelCheckpoint(monitor="val/loss") for _ in range(2))
+    run = fit(callbacks=[used])
+    best = used.best_model_path, used.best_model_score
+    assert Path(best[0]).resolve().parent == run.path.resolve() / "checkpoints"
+    for saver in (used, new):
+        assert fit(callbacks=[saver]).path == run.path
+        assert (saver.best_model_path, saver.best_model_score) == best
+    fit(callbacks=[new], run_dir="other")
+    assert Path(best[0]).exists() and Path(new.best_model_path).parent.parent.name == "other"
+
+
+def test_the_trainers_log_dir_is_the_run_folder():
+    write = LambdaCallback(on_train_end=lambda trainer, _: Path(trainer.log_dir, "mine.txt").touch())
+    assert (fit(callbacks=write).path / "mine.txt").exists()
+
+
+def test_a_callback_that_the_module_brings_is_checked_too():
+    class Accumulating(FCNNClassifier):
+        def configure_callbacks(self):
+            return REFUSED["GradientAccumulationScheduler"]()
+
+    with pytest.raises(InputError, match="GradientAccumulationScheduler is not supported"):
+        fit(module=Accumulating)
+
+
+@pytest.mark.parametrize(
+    ("callback", "message"),
+    [(EarlyStopping, "Pass an instance"), (stock.Timer({"seconds": 0}), "before its first update")],
+)
+def test_a_callback_with_which_nothing_can_train_gets_a_message(callback, message):
+    with pytest.raises(InputError, match=message):
+        fit(callbacks=[callback])

@@ -208,9 +208,9 @@ def test_several_optimizer_steps_for_a_batch_are_refused():
         fit(module=Twice)
 
 
-def test_extending_a_finished_cycle_gets_a_message():
+def test_a_cycle_that_is_shorter_than_the_run_gets_a_message():
     with pytest.raises(InputError, match="OneCycleLR has run past its end"):
-        fit(module=MODULES["one cycle"]).extend(1)
+        fit({"trainer.max_epochs": EPOCHS + 1}, module=MODULES["one cycle"])
 
 
 def test_an_attribute_that_hides_a_method_is_named():
@@ -222,3 +222,17 @@ def test_an_attribute_that_hides_a_method_is_named():
     with pytest.raises(InputError, match=r"Tutorial sets self\.learning_rate, which is a method"):
         fit(module=Tutorial, run_dir="run")
     assert not list(Path("run").glob("[!.]*"))
+
+
+@pytest.mark.parametrize("module", [Focal, BareLoss])
+def test_a_loss_for_one_net_is_not_given_an_ensembles_logits(module):
+    with pytest.raises(InputError, match=r"needs model\.members 1"):
+        fit(model={"members": 2}, module=module)
+
+
+def test_a_loss_on_another_scale_is_not_taken_for_one_that_shot_up():
+    class Shifted(BareLoss):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) + 100 + batch_idx
+
+    assert fit(module=Shifted).result["warning"] is None

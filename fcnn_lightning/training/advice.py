@@ -1,10 +1,13 @@
 """A word on settings that will give a useless result, and on a result that is useless."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
 
 from ..data.images import ImageSet
 from ..data.reading.doubts import OTHER_DATA
+from ..reports.imbalance import is_imbalanced
 from ..runs.folder import Point
 from ..settings.parsing import Settings
 from .timetable import Timetable
@@ -41,8 +44,24 @@ def before_training(settings: Settings, timetable: Timetable) -> list[str]:
     return [text for check in CHECKS_OF_SETTINGS if (text := check(settings, timetable))]
 
 
-def after_training(points: Sequence[Point], test_accuracy: float, images: ImageSet) -> str | None:
-    return if_guessing(test_accuracy, images) or if_unsteady(points, images)
+def after_training(
+    points: Sequence[Point], test_accuracy: float, images: ImageSet, predict: Callable[[], Tensor] | None = None
+) -> str | None:
+    """`predict()` gives the class of each test image. It is called only if the accuracy leaves a doubt."""
+    warning, labels = if_guessing(test_accuracy, images), images.test.labels
+    if warning and predict and is_imbalanced(labels.bincount().tolist()) and beats_guessing(predict(), labels):
+        warning = None  # a net that finds a rare class may well score below the majority baseline
+    return warning or if_unsteady(points, images)
+
+
+def beats_guessing(predictions: Tensor, labels: Tensor) -> bool:
+    """However a net guesses, its recalls add up to at most 1. This asks for three standard errors more."""
+    classes, counts = labels.unique(return_counts=True)
+    size = int(max(labels.max(), predictions.max())) + 1
+    recalls = labels[predictions == labels].bincount(minlength=size)[classes] / counts
+    shares = predictions.bincount(minlength=size)[classes] / len(labels)  # the recalls that guessing would give
+    standard_error = (shares * (1 - shares) / counts).sum().sqrt()
+    return bool(recalls.sum() > 1 + 3 * standard_error)
 
 
 def doubts_about(images: ImageSet) -> str:

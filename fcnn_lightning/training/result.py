@@ -1,16 +1,22 @@
 """result.json."""
 
+from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
+from ..data.datamodule import EVALUATION_BATCH
+from ..data.images import Split
 from ..hardware import peak_memory, total_memory, versions
+from ..model.predicting import combined
 from ..runs.folder import FORMAT, RESULT, checksum
 from ..storage import write_json
 from .advice import after_training
 from .plan import Plan
 from .recorder import Recorder
 from .stacking import member_of
+from .validation_points import logits_for
 
 
 def write_results(trainer: Any, recorder: Recorder, figures: dict[str, Any], best: dict[str, Any]) -> None:
@@ -22,6 +28,7 @@ def write_results(trainer: Any, recorder: Recorder, figures: dict[str, Any], bes
         if history.failure:
             continue
         test_accuracy = next(point["test/acc"] for point in reversed(history.points) if "test/acc" in point)
+        predict = partial(predicted, trainer, number, trials)
         result = {
             "format": FORMAT,
             "dataset": images.name,
@@ -33,11 +40,22 @@ def write_results(trainer: Any, recorder: Recorder, figures: dict[str, Any], bes
             "test_accuracy": test_accuracy,
             "test_count": int(trainer.callback_metrics["test/count"]),
             **{f"member_{stage}_accuracies": each for stage, each in recorder.member_accuracies.items() if each},
-            "warning": after_training(history.points, test_accuracy, images),
+            "warning": after_training(history.points, test_accuracy, images, predict),
             "versions": versions(),
             "checksum": checksum(member_of(weights, number) if trials > 1 else weights),
         }
         write_json(history.run_folder.path / RESULT, result)
+
+
+def predicted(trainer: Any, trial: int, trials: int) -> torch.Tensor:
+    """The class that this trial's model names for each test image."""
+    test, device, classes = trainer.datamodule.images.test, trainer.strategy.root_device, []
+    trainer.lightning_module.to(device)
+    for images, labels in zip(test.images.split(EVALUATION_BATCH), test.labels.split(EVALUATION_BATCH)):
+        logits = logits_for(Split(images.to(device), labels), trainer)
+        classes.append((logits[trial] if trials > 1 else combined(logits)).argmax(1))
+    trainer.lightning_module.cpu()
+    return torch.cat(classes).cpu()
 
 
 def describe_machine(plan: Plan, device_name: str, memory_before: int, trainer: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """F1, the ROC curve and the majority baseline, against scikit-learn."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 from sklearn import metrics
 from sklearn.dummy import DummyClassifier
 
-from fcnn_lightning import InputError, Run, train
+from fcnn_lightning import InputError, Run, run_sweep, train
 
 from ..commands import call
 from ..recipes import SMALL
@@ -61,6 +62,16 @@ def test_an_imbalanced_run_shows_its_baseline_and_macro_f1_beside_its_accuracy(s
     curve = run.plot("roc").axes[0].lines[0]
     np.testing.assert_allclose(curve.get_xydata().T, [false_positives, true_positives], atol=1e-6)
     assert curve.get_label().endswith(f"{metrics.roc_auc_score(labels, said[:, 1]):.4f}")
+
+
+def test_a_net_that_finds_the_rare_class_is_not_called_useless_for_its_low_accuracy(sample):
+    data = rare_shirts(sample.train), rare_shirts(sample.test)
+    settings = {"model.class_weights": [1, 8], "model.hidden_size": 32, "data.batch_size": 48, "trainer.max_epochs": 8}
+    run_sweep({"base": "cpu", "set": settings, "grid": {"model.lr": [0.0, 0.05]}}, "stack", data=data)
+    untrained, stacked = (Run.open(folder) for folder in sorted(Path("stack").glob("lr=*")))
+    assert "no better than" in untrained.result["warning"]
+    for run in (stacked, train("cpu", settings | {"model.lr": 0.05}, data=data)):
+        assert run.result["test_accuracy"] < run.evaluate().majority_accuracy + 0.03 and not run.result["warning"]
 
 
 def test_an_unknown_plot_names_those_that_there_are(run):

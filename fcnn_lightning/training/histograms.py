@@ -10,10 +10,12 @@ from ..speed.randomness import keeping_random_state
 from .following import Follower
 from .logger import FolderLogger
 from .recorder import Recorder
-from .timetable import LEAST_VALIDATED
 from .validation_points import logits_for
 
 BINS = 64
+IMAGES_TRIED = 1000  # in the search for dead units
+LINEAR = nn.Linear | StackedLinear
+CONVOLUTION = nn.Conv1d | nn.Conv2d
 
 
 class Histograms(Follower):
@@ -45,22 +47,27 @@ class Histograms(Follower):
 def dead_shares(trainer: Any) -> list[float]:
     """For each hidden layer, the share of its units that give one and the same value for every image tried.
 
-    For ReLU that value is 0. A hidden layer's output is the input of a linear layer other than the net's first layer.
+    For ReLU that value is 0. A hidden layer's output is the input of a linear layer other than the first one to run.
     """
-    shares: list[float] = []
+    shares: dict[nn.Module, float | None] = {}  # in the order in which the layers run; None for a convolution
 
     def note_dead_inputs(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        x = inputs[0] if isinstance(layer, StackedLinear) else inputs[0].flatten(0, -2)  # (..., images, units)
-        low, high = torch.aminmax(x, dim=-2)
-        shares.append((low == high).float().mean().item())
+        if layer not in shares:  # with model.mirror, the net is called twice
+            shares[layer] = constant_share(layer, inputs[0]) if isinstance(layer, LINEAR) and inputs else None
 
-    with_weights = [layer for layer in trainer.lightning_module.net.modules() if list(layer.parameters(recurse=False))]
-    layers = [layer for layer in with_weights[1:] if isinstance(layer, nn.Linear | StackedLinear)]
+    layers = [layer for layer in trainer.lightning_module.net.modules() if isinstance(layer, LINEAR | CONVOLUTION)]
     handles = [layer.register_forward_pre_hook(note_dead_inputs) for layer in layers]
     try:
         with keeping_random_state():
-            logits_for(trainer.datamodule.validation_part(4 * LEAST_VALIDATED), trainer)
+            logits_for(trainer.datamodule.validation_part(IMAGES_TRIED), trainer)
     finally:
         for handle in handles:
             handle.remove()
-    return shares[: len(layers)]  # with model.mirror, the net is called twice
+    after_the_first = list(shares.values())[1:]
+    return [share for share in after_the_first if share is not None]
+
+
+def constant_share(layer: nn.Module, x: Tensor) -> float:
+    """`x` is a linear layer's input: (images, ..., units), or (members, images, units) for a stack."""
+    low, high = torch.aminmax(x if isinstance(layer, StackedLinear) else x.flatten(0, -2), dim=-2)
+    return (low == high).float().mean().item()

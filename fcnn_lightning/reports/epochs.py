@@ -22,17 +22,17 @@ def updates_per_epoch(points: Sequence[Point]) -> float | None:
 
 
 def validation_by_epoch(points: Sequence[Point]) -> dict[int, Point]:
-    """For each epoch that was validated, its last score on all validation images."""
+    """For each epoch that was validated, its best score on all validation images. Most epochs have only one."""
     found: dict[int, Point] = {}
     for point in filter(is_full_validation, points):
         epoch = int(point["epoch"]) + 1
-        if epoch not in found or point["step"] > found[epoch]["step"]:
+        if epoch not in found or point["val/acc"] > found[epoch]["val/acc"]:
             found[epoch] = point
     return found
 
 
 def best_epoch(points: Sequence[Point], result: Mapping[str, Any] | None) -> int | None:
-    """The first with the highest validation accuracy. Older results do not name it, and their curves are searched."""
+    """The one that `final_weights: best` kept, or else the first with the highest validation accuracy."""
     if result and result.get("best_epoch"):
         return result["best_epoch"]
     validated = validation_by_epoch(points)
@@ -79,14 +79,27 @@ def which_epoch(state: State) -> str | None:
         limit = state.config["trainer.max_epochs"]
         sentences.append(f"It stopped early, after epoch {last}{f' of {limit}' if limit > 0 else ''}.")
     if keeps_best(state):
-        sentences.append(f"The model and its scores are those of epoch {best}, the best of {last} on validation.")
+        sentences.append(which_was_kept(state.points, result))
     elif peak is not None and result["val_accuracy"] is not None:
         shortfall = peak - result["val_accuracy"]
         if shortfall >= CLEARLY_WORSE or (is_early and shortfall > 0):
+            when = "An earlier point of the last epoch" if best == last else f"Epoch {best}"
             sentences.append(
-                f"Epoch {best} was the best on validation, at {peak:.2%}, but the model and its scores are those of "
+                f"{when} was the best on validation, at {peak:.2%}, but the model and its scores are those of "
                 f"epoch {last}, at {result['val_accuracy']:.2%}. To keep the best epoch, set final_weights to best."
             )
         elif is_early:
             sentences.append("No earlier epoch was better on validation, so final_weights: best would gain nothing.")
     return " ".join(sentences) or None
+
+
+def which_was_kept(points: Sequence[Point], result: Mapping[str, Any]) -> str:
+    """A run that went on from another's checkpoint has that one's curves too, but of its weights only the last."""
+    kept, highest = best_epoch(points, result), best_epoch(points, None)
+    peak = validation_by_epoch(points)[highest]["val/acc"] if highest else 0
+    if peak <= result["val_accuracy"]:
+        return f"The model and its scores are those of epoch {kept}, the best of {result['epochs']} on validation."
+    return (
+        f"The model and its scores are those of epoch {kept}. Epoch {highest} was better on validation, at {peak:.2%}, "
+        "but final_weights was not yet set to best, so its weights were not kept."
+    )

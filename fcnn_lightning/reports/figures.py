@@ -82,7 +82,8 @@ def curves(points: Sequence[Point], result: Mapping[str, Any] | None = None) -> 
 
     partial = [point for point in points if "val/part" in point]
     for axes, name in ((loss, "loss"), (accuracy, "acc")):
-        axes.plot(*line(f"train/{name}"), label="training", color=BLUE)
+        if any(f"train/{name}" in point for point in points):  # a training_step of the user's may give no accuracy
+            axes.plot(*line(f"train/{name}"), label="training", color=BLUE)
         if any(f"val/{name}" in point for point in points):
             axes.plot(*line(f"val/{name}"), "o-", label="validation", color=ORANGE, markersize=4)
             axes.plot(*line(f"val/{name}", partial), "o", color=ORANGE, markerfacecolor="white", markersize=4)
@@ -99,8 +100,8 @@ def curves(points: Sequence[Point], result: Mapping[str, Any] | None = None) -> 
         tidy(axes, title=title, xlabel="epochs" if per_epoch else "updates")
         if per_epoch:
             add_update_scale(axes, per_epoch)
-    loss.legend(frameon=False)
-    accuracy.legend(frameon=False)
+        if axes is not lr and axes.lines:
+            axes.legend(frameon=False)
     accuracy.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     return figure
 

@@ -1,5 +1,6 @@
 """Comparing settings over their seeds and folds."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -141,10 +142,32 @@ def note_differences(groups: Sequence[Group]) -> None:
     if len({(values["net"], group.runs[0].maker) for group, values in each}) > len(nets):
         for group, values in each:  # nets that differ only in their initial weights are told apart by name
             values["net from"] = group.runs[0].maker or "-"
+    shorten_callbacks([values for _, values in each])
     keys = dict.fromkeys(key for _, values in each for key in values)
     differing = [key for key in keys if any(values.get(key) != each[0][1].get(key) for _, values in each)]
     for group, values in each:
         group.differences = {key: values.get(key) for key in differing}
+
+
+def shorten_callbacks(each: Sequence[dict[str, Any]]) -> None:
+    """An identity has all of a callback's arguments. A table needs its class, and only those arguments that differ."""
+    described = {text for values in each for text in values.get("callbacks") or ()}
+    names = {text: re.split(r"\W", text)[0] for text in described}
+    arguments = {text: re.findall(r"\w+=.*?(?= \w+=|$)", text) for text in described}
+
+    def short(text: str) -> str:
+        same_class = [other for other in described if names[other] == names[text]]
+        own = [
+            argument for argument in arguments[text] if any(argument not in arguments[other] for other in same_class)
+        ]
+        return f"{names[text]}({', '.join(own)})" if own else names[text]
+
+    for values in each:
+        values["callbacks"] = ", ".join(map(short, values.get("callbacks") or ())) or "none"
+    lists = {values["callbacks"] for values in each}
+    if len({(values["callbacks"], values.get("callback code")) for values in each}) == len(lists):
+        for values in each:  # the hash of their code would tell nothing more apart
+            values.pop("callback code", None)
 
 
 def settings_of(group: Group) -> dict[str, Any]:

@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from lightning.pytorch.callbacks import EarlyStopping
 from scipy import stats
 
 from fcnn_lightning import InputError, compare_runs, train
@@ -76,3 +77,12 @@ def test_runs_on_the_folds_of_one_split_are_one_row():
     (row,) = compare_runs(runs).rows
     assert (row["folds"], row["seeds"], row["val_accuracy_ci95"]) == (2, 1, None)
     assert "differ in data.folds" in str(compare_runs([*runs, train("cpu", SHORT)]))
+
+
+def test_a_callback_is_shown_by_its_class_and_the_arguments_that_differ():
+    lists = [[], *([EarlyStopping("val/loss", patience=patience)] for patience in (2, 5))]
+    runs = [train("cpu", SHORT | {"data.train_size": 100}, callbacks=callbacks) for callbacks in lists]
+    shown = [row["callbacks"] for row in compare_runs(runs).rows]
+    assert shown == ["none", "EarlyStopping(patience=2)", "EarlyStopping(patience=5)"]
+    assert [row["callbacks"] for row in compare_runs(runs[:2]).rows] == ["none", "EarlyStopping"]
+    assert "callback code" not in str(compare_runs(runs))

@@ -60,3 +60,14 @@ def test_the_summary_tells_of_early_stopping_but_not_of_a_limit_on_the_updates()
         in train("cpu", SMALL | {"trainer.max_epochs": 9}, callbacks=[stop]).summary()
     )
     assert "early" not in train("cpu", SMALL | {"trainer.max_steps": 7}).summary()
+
+
+def test_a_peak_within_the_last_epoch_is_not_called_another_epoch():
+    state = finished([0.8, 0.85], 2)
+    state.points.insert(-1, {"step": 17, "epoch": 1, "val/acc": 0.9})
+    assert which_epoch(state).startswith("An earlier point of the last epoch was the best on validation, at 90.00%")
+
+
+def test_the_legend_names_no_curve_that_is_missing():
+    legend = figures.curves(finished([0.8], 1).points).axes[1].get_legend()
+    assert [text.get_text() for text in legend.get_texts()] == ["validation"]

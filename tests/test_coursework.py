@@ -1,0 +1,102 @@
+"""The code of docs/coursework.md, on the sample and with less training."""
+
+import re
+from pathlib import Path
+
+import matplotlib
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from .recipes import ROOT
+
+PAGE = (ROOT / "docs/coursework.md").read_text(encoding="utf-8")
+SMALLER = {
+    "fashion-mnist": "sample",
+    "[128, 64]": "[32, 16]",
+    "{max_epochs: 5}": "{max_epochs: 4}",
+    "% 20 == 0": "% 5 == 0",
+    '"trainer.max_epochs": 80': '"trainer.max_epochs": 4',
+    '"trainer.max_steps": 2000': '"trainer.max_steps": 60',
+    "[500, 2000, 8000, 32000]": "[100, 2000]",
+    '"folds": 5': '"folds": 2',
+    '"trials": 16': '"trials": 2',
+}
+
+
+def examples():
+    """Each block of code by its heading. The one before the first heading is the start that all of them need."""
+    text = PAGE
+    for full, small in SMALLER.items():
+        assert full in text
+        text = text.replace(full, small)
+    return {
+        part.splitlines()[0]: "".join(re.findall(r"```python\n(.*?)```", part, re.DOTALL))
+        for part in text.split("\n## ")
+    }
+
+
+def regularisation(page):
+    assert "best_epoch" in page["regularised"].result and "best_epoch" not in page["overfitted"].result
+
+
+def learning_curve(page):
+    few, many = page["curve"].rows
+    assert few["val_accuracy"] < many["val_accuracy"]
+    assert "training images" in [axes.get_xlabel() for axes in page["curve"].plot().axes]
+
+
+def cross_validation(page):
+    assert [row["folds"] for row in page["folds"].rows] == [2, 2]
+
+
+def tuning(page):
+    assert "fresh seeds" in page["search"].verdict and Path("sweeps/tuning/report.html").exists()
+
+
+def imbalanced(page):
+    shirts = [page[name].evaluate().classes[0] for name in ("unweighted", "weighted")]
+    assert shirts[0]["name"] == "Shirt" and shirts[0]["recall"] < shirts[1]["recall"]
+    assert "baseline" in page["unweighted"].summary()
+
+
+def optimizers(page):
+    assert len({row["val_accuracy"] for row in page["optimizers"].rows}) == 4
+
+
+def mixup(page):
+    result = page["mixup"].result
+    assert result["test_accuracy"] > 0.2 and result["replayed_updates"] > result["updates"] / 2
+
+
+def histograms(page):
+    read = [EventAccumulator(f"runs/deep/{name}").Reload() for name in ("relu", "sigmoid")]
+    relu, sigmoid = (each.Histograms("gradients/layers.0.weight")[-1].histogram_value.max for each in read)
+    assert relu > 10 * sigmoid > 0
+
+
+def autoencoder(page):
+    trainer, originals = page["trainer"], page["originals"]
+    assert trainer.why_not_replayed is None
+    assert (page["rebuilt"] - originals).square().mean() < originals.var() / 2
+
+
+CHECKS = {
+    "Regularisation with early stopping": regularisation,
+    "A learning curve": learning_curve,
+    "Cross-validation": cross_validation,
+    "Tuning": tuning,
+    "Two imbalanced classes": imbalanced,
+    "Comparing optimizers": optimizers,
+    "A custom loss with mixup": mixup,
+    "Histograms": histograms,
+    "An autoencoder": autoencoder,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("heading", list(examples())[1:])
+def test_each_example_works_with_only_the_start_before_it(heading):
+    matplotlib.use("agg")
+    code, page = examples(), {"__name__": "__main__"}
+    exec(code["# Coursework"] + code[heading], page)
+    CHECKS[heading](page)

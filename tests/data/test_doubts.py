@@ -55,10 +55,8 @@ def test_doubtful_data_gets_a_word_before_training_and_after_a_useless_result(ca
     images = from_memory(make(*pictures))
     said = capsys.readouterr().err
     assert said.count(words) == 1 and "FastTrainer" in said
-    guessing = [{"step": 1, "test/acc": 0.0}]
-    unsteady = [{"step": 1, "train/loss": 1.0}, {"step": 2, "train/loss": 99.0}, {"test/acc": 1.0}]
-    for points in (guessing, unsteady):
-        warning = after_training(points, images)
+    unsteady = [{"step": 1, "train/loss": 1.0}, {"step": 2, "train/loss": 99.0}]
+    for warning in (after_training([], 0.0, images), after_training(unsteady, 1.0, images)):
         assert warning.index(words) < warning.index("FastTrainer") < warning.index("model.lr")
 
 

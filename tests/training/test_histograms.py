@@ -44,7 +44,8 @@ def test_each_validation_point_has_all_weights_and_gradients(watched):
 
 def test_they_change_neither_the_weights_nor_the_replay(watched):
     plain = train("cpu", NOISY)
-    assert torch.equal(weights(watched.path), weights(plain.path)) and curves(watched) == curves(plain)
+    assert torch.equal(weights(watched.path), weights(plain.path))
+    assert curves(watched) == curves(plain)
     assert watched.result["replayed_updates"] == plain.result["replayed_updates"] > 100
     assert not histograms(plain)
 

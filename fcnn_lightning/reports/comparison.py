@@ -142,7 +142,8 @@ class Comparison:
 
     def _method_and_notes(self) -> list[str]:
         """With folds, the method is one of the notes, which the terminal shows too."""
-        return self._notes if self._has_folds else [SEEDS_METHOD, *self._notes]
+        has_seeds = any(len(group.runs) > 1 for group in self._groups) and not self._has_folds
+        return [SEEDS_METHOD, *self._notes] if has_seeds else self._notes
 
     def __repr__(self) -> str:
         return self.summary()

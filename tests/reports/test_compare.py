@@ -86,3 +86,8 @@ def test_a_callback_is_shown_by_its_class_and_the_arguments_that_differ():
     assert shown == ["none", "EarlyStopping(patience=2)", "EarlyStopping(patience=5)"]
     assert [row["callbacks"] for row in compare_runs(runs[:2]).rows] == ["none", "EarlyStopping"]
     assert "callback code" not in str(compare_runs(runs))
+
+
+def test_single_runs_are_not_said_to_have_a_mean_and_an_interval(run):
+    compare_runs(run).write(Path("out"))
+    assert "Welch" not in Path("out/summary.md").read_text()

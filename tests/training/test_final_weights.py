@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning import Callback
 from lightning.pytorch.callbacks import EarlyStopping
 
 from fcnn_lightning import FCNNClassifier, InputError, Run, train
@@ -152,9 +153,17 @@ def test_the_best_validation_may_lie_within_an_epoch():
     assert star.get_xydata().tolist() == [[peak["step"] / 20, run.result["val_accuracy"]]]
 
 
+class Wipe(Callback):
+    def on_train_epoch_start(self, trainer, pl_module):
+        if trainer.current_epoch == 2:
+            for weight in pl_module.parameters():
+                torch.nn.init.zeros_(weight)
+
+
 def test_an_ensembles_members_are_scored_at_its_best_epoch():
-    run = train(None, BEST | {"model.members": 2})
-    reference = train(None, LAST | {"model.members": 2, "trainer.max_epochs": 2})
+    ensemble = {"model.members": 2, "module": None}
+    run = train(None, BEST | ensemble, callbacks=[Wipe()])
+    reference = train(None, LAST | ensemble | {"trainer.max_epochs": 2})
     assert_same_model(run, reference)
     for key in ("member_val_accuracies", "member_test_accuracies"):
         assert run.result[key] == reference.result[key]

@@ -16,12 +16,13 @@ def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float | Tensor, cla
         return F.cross_entropy(logits, labels, class_weights, label_smoothing=float(smoothing))
 
     # The loss is minus the mean over the batch of sum(target * log(probability)). `factors` is all but the logarithm.
-    is_right = labels[..., None] == torch.arange(classes, device=labels.device)
+    # It is all shaped (classes, batch), since a CPU's softmax is ten times as slow along a last axis of only ten.
+    is_right = labels.unsqueeze(-2) == torch.arange(classes, device=labels.device)[:, None]
     factors = is_right * ((smoothing - 1) / batch) - smoothing / (classes * batch)
     if class_weights is not None:
         mean_weight = class_weights[labels].mean(-1)[..., None, None]
-        factors = factors * class_weights / mean_weight
-    return (logits.float().log_softmax(-1) * factors).sum()
+        factors = factors * class_weights[:, None] / mean_weight
+    return (logits.mT.float().log_softmax(-2) * factors).sum()
 
 
 def balanced_weights(labels: Tensor, classes: int) -> Tensor:

@@ -44,7 +44,9 @@ def logits_of(net: nn.Module, preprocess: Preprocess, images: Tensor, mirror_sha
 
 def combined(logits: Tensor) -> Tensor:
     """An ensemble answers with the mean of its members' probabilities. An own net may return a tuple in training."""
-    return vote(logits) if isinstance(logits, Tensor) and logits.ndim == 3 else logits
+    if not isinstance(logits, Tensor) or logits.ndim != 3:
+        return logits
+    return vote(logits) if len(logits) > 1 else logits[0]
 
 
 def image_scores(logits: Tensor, labels: Tensor) -> Tensor:
@@ -54,8 +56,8 @@ def image_scores(logits: Tensor, labels: Tensor) -> Tensor:
     """
     logits = logits.reshape(-1, *logits.shape[-2:])
     labels = labels.expand(logits.shape[:-1])
-    losses = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="none")
-    return torch.stack([losses.view(labels.shape), logits.argmax(-1) == labels])
+    losses = F.cross_entropy(logits.mT.float(), labels, reduction="none")
+    return torch.stack([losses, logits.argmax(-1) == labels])
 
 
 class Model(nn.Sequential):

@@ -88,7 +88,7 @@ class GraphedKernels:
 
     def capture(self, graph: CudaGraph, inputs: Sequence[Tensor]) -> None:
         try:
-            self.inputs = [torch.empty_like(tensor) for tensor in inputs]
+            self.inputs = [tensor.clone() for tensor in inputs]
             self.outputs = graph.capture(lambda: self.kernels(*self.inputs))
             self.is_captured = True
         except RuntimeError as error:

@@ -59,7 +59,10 @@ class Variant:
 
 
 class Engine:
-    """`step(batch, index)` makes one update. `roots` are the objects through which it reaches Python's state."""
+    """`step(batch, index)` makes one update. `roots` are the objects through which it reaches Python's state.
+
+    With `audits`, an update is watched again now and then, in case the step has changed where no guard looks.
+    """
 
     def __init__(
         self,
@@ -68,6 +71,7 @@ class Engine:
         announce: Callable[[Obstacle], None],
         queue: CallQueue | None = None,
         large_kernel: Mapping[str, float] = LARGE_KERNEL,
+        audits: bool = True,
     ) -> None:
         self.step, self.roots, self.announce, self.large_kernel = step, roots, announce, large_kernel
         self.queue = queue or CallQueue()
@@ -78,7 +82,7 @@ class Engine:
         self.has_used_a_graph = False
         self.credit, self.rest = CREDIT, FIRST_REST
         self.resting_until: float = 0
-        self.audit_is_asked_for = False
+        self.audits, self.audit_is_asked_for = audits, False
 
     def __call__(self, batch: Any, index: int | None = None) -> Any:
         self.updates += 1
@@ -180,6 +184,8 @@ class Engine:
         return trace.elements > limit * trace.kernels
 
     def is_audit_due(self, variant: Variant) -> bool:
+        if not self.audits:
+            return False
         return variant.replays >= variant.audit_after or (self.audit_is_asked_for and variant.replays > 0)
 
     def audit(self, variant: Variant, seen: Observation) -> None:

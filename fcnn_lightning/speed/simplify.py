@@ -14,6 +14,7 @@ from .trace import Operation, Trace, traits_of
 
 aten = torch.ops.aten
 ONLY_COPY = (aten.index_select.default, aten.clone.default, aten._to_copy.default)
+RESHAPES = (aten.view.default, aten.expand.default)
 
 
 def simplify(trace: Trace, outputs: Sequence[str]) -> list[Operation]:
@@ -22,7 +23,9 @@ def simplify(trace: Trace, outputs: Sequence[str]) -> list[Operation]:
         return operations  # a name could then stand for another shape later on
     operations = without_double_transposes(operations)
     operations = with_plain_sums(operations, trace, outputs)
+    operations = without_idle_views(operations, trace)
     operations = with_ones_made_once(operations, trace, outputs)
+    operations = with_constants_made_once(operations, outputs)
     return without_unused(operations, outputs)
 
 
@@ -35,6 +38,18 @@ def without_double_transposes(operations: list[Operation]) -> list[Operation]:
             transposed[made] = given
             if original := transposed.get(given):
                 operation = replace(operation, function=None, arguments=original, reads=(original,))
+        simpler.append(operation)
+    return simpler
+
+
+def without_idle_views(operations: list[Operation], trace: Trace) -> list[Operation]:
+    """A view that has the shape of what it views is that very tensor."""
+    simpler = []
+    for operation in operations:
+        if operation.function in RESHAPES and not operation.once:
+            (given,), (made,) = operation.reads, operation.makes
+            if trace.shapes[given] == trace.shapes[made]:
+                operation = replace(operation, function=None, arguments=given)
         simpler.append(operation)
     return simpler
 
@@ -69,6 +84,20 @@ def with_ones_made_once(operations: list[Operation], trace: Trace, outputs: Sequ
                 simpler.append(a_one(one := f"one{number}", torch.float32, trace.device))
                 arguments = f"{operation.arguments.removesuffix('1')}{one}"
                 operation = replace(operation, function=aten._foreach_add_.Tensor, arguments=arguments)
+        simpler.append(operation)
+    return simpler
+
+
+def with_constants_made_once(operations: list[Operation], outputs: Sequence[str]) -> list[Operation]:
+    """What is made from numbers alone, such as `torch.arange(10)`, and views of that."""
+    constants = {operation.results for operation in operations if operation.once and not operation.reads}
+    simpler = []
+    for operation in operations:
+        views_a_constant = operation.is_view and constants.issuperset(operation.reads)
+        is_from_constants = operation.function is aten.arange.default or views_a_constant
+        if is_from_constants and all(stays_as_it_is(name, operations, outputs) for name in operation.makes):
+            constants.update(operation.makes)
+            operation = replace(operation, once=True)
         simpler.append(operation)
     return simpler
 

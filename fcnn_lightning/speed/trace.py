@@ -11,6 +11,7 @@ Each tensor gets a name by its origin:
     d0, d1, ...     made by a deferred call, outside the replay
 """
 
+import sys
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -114,11 +115,20 @@ class Trace(TorchDispatchMode):
                 self.shared.add(self.give_name(tensor, f"in{number}"))
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = function(*args, **kwargs)
-        if not (self.paused or self.obstacle or function.namespace in ("profiler", "prim")):
-            self.note(function, args, kwargs, result)
-        return result
+        listener = sys.getprofile()
+        sys.setprofile(None)  # it would ignore our own calls, but hearing them is most of a watched update's time
+        try:
+            result = function(*args, **(kwargs or {}))
+            if not (self.paused or self.obstacle or function.namespace in ("profiler", "prim")):
+                self.note(function, args, kwargs or {}, result)
+            return result
+        finally:
+            sys.setprofile(listener)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or torch would wrap each call to hide it from torch.compile. A compiled step is never traced."""
+        return False
 
     def note(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if function is aten.lift_fresh.default:

@@ -26,8 +26,13 @@ from .plan import Plan
 class ReplayingTrainer(FastTrainer):
     """Replays a net of any size, so that a run takes the same route on every machine."""
 
+    def __init__(self, audits: bool, **flags: Any) -> None:
+        super().__init__(**flags)
+        self.audits = audits
+
     def make_engine(self, update: Step, queue: CallQueue) -> Engine:
-        return Engine(update, {"self": self.lightning_module}, self.announce, queue, large_kernel={})
+        roots = {"self": self.lightning_module}
+        return Engine(update, roots, self.announce, queue, large_kernel={}, audits=self.audits)
 
 
 class EagerTrainer(FastTrainer):
@@ -71,9 +76,13 @@ def make_trainer(
     if hardware.ranks > 1 and options.get("strategy", "ddp") == "ddp":
         may_have_buffers = plan.settings["model.batch_norm"] or plan.settings.net is not None or plan.has_own_hooks
         flags["strategy"] = DDPStrategy(broadcast_buffers=may_have_buffers)  # the whitening matrix never changes
-    kind = Trainer if plan.stock_reason else ReplayingTrainer if plan.replays else EagerTrainer
     with blaming_the_flags():
-        return kind(**flags)
+        if plan.stock_reason:
+            return Trainer(**flags)
+        if not plan.replays:
+            return EagerTrainer(**flags)
+        # Only the user's code can change in a way that the guards miss.
+        return ReplayingTrainer(audits=plan.has_own_hooks or plan.settings.net is not None, **flags)
 
 
 def as_list(value: Any) -> list[Any]:

@@ -82,7 +82,7 @@ def test_at_most_15_of_the_quick_recipes_updates_run_the_modules_python():
 @pytest.mark.parametrize("batch_size", [512, 1024])
 def test_large_batches_and_the_short_last_one_are_replayed_too(batch_size):
     result = train("cpu", SMALL | {"data.batch_size": batch_size, "trainer.max_epochs": 10}).result
-    assert result["updates"] - result["replayed_updates"] <= 8  # three of each shape, and two later checks
+    assert result["updates"] - result["replayed_updates"] <= 7  # three of each shape, and one to confirm it
 
 
 class Devices(TorchDispatchMode):

@@ -1,4 +1,4 @@
-# The most accurate recipe; docs/performance.md has the evidence.
+# One accurate net; docs/performance.md has the evidence.
 trainer:
   accelerator: gpu
   precision: bf16-mixed

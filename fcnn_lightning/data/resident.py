@@ -15,6 +15,7 @@ from .images import Split
 from .steps import EvaluationSteps, TrainingSteps
 
 MOST_PRECOMPUTED_BYTES = 2**31
+LEAST_SHARE_SEEN = 0.75  # of the set; a CPU whitens it in large blocks faster than it does batch by batch
 
 
 class DeviceBatches(IndexedLoader):
@@ -67,9 +68,9 @@ class DeviceBatches(IndexedLoader):
         if images.is_cuda or getattr(self.steps, "members", None):  # it saves kernels, or serves every member
             return True
         # On a CPU, plain scaling costs hardly more than reading floats in place of bytes. These are the whole run's
-        # epochs, not those left: the two ways can round differently, and a resumed run must not.
-        epochs = self.module.total_updates / len(self)
-        return bool(preprocess.whitening) and epochs > 1.5 and len(self.steps.rows) * epochs > len(images)  # type: ignore[union-attr]
+        # updates, not those left: the two ways can round differently, and a resumed run must not.
+        samples_seen = len(self.steps.rows) * self.module.total_updates / len(self)  # type: ignore[union-attr]
+        return bool(preprocess.whitening) and samples_seen > LEAST_SHARE_SEEN * len(images)
 
 
 class Pixels:

@@ -14,6 +14,7 @@ from .trace import Operation, Trace, traits_of
 
 aten = torch.ops.aten
 ONLY_COPY = (aten.index_select.default, aten.clone.default, aten._to_copy.default)
+LARGE_BYTES = 2**20
 RESHAPES = (aten.view.default, aten.expand.default)
 
 
@@ -26,7 +27,8 @@ def simplify(trace: Trace, outputs: Sequence[str]) -> list[Operation]:
     operations = without_idle_views(operations, trace)
     operations = with_ones_made_once(operations, trace, outputs)
     operations = with_constants_made_once(operations, outputs)
-    return without_unused(operations, outputs)
+    operations = without_unused(operations, outputs)
+    return with_large_batches_in_buffers(operations, trace, outputs)
 
 
 def without_double_transposes(operations: list[Operation]) -> list[Operation]:
@@ -102,6 +104,23 @@ def with_constants_made_once(operations: list[Operation], outputs: Sequence[str]
     return simpler
 
 
+def with_large_batches_in_buffers(operations: list[Operation], trace: Trace, outputs: Sequence[str]) -> list[Operation]:
+    """A CPU gives large blocks of memory back to the system, and clearing them anew takes longer than filling them."""
+    simpler = []
+    for operation in operations:
+        if operation.function is aten.index_select.default and trace.device == torch.device("cpu"):
+            (made,) = operation.makes
+            shape, dtype = trace.shapes[made], trace.dtypes[made]
+            if shape.numel() * dtype.itemsize >= LARGE_BYTES and stays_as_it_is(made, operations, outputs):
+                buffer = f"{made}_buffer"
+                empty = f"{list(shape)}, dtype={dtype}, device={trace.device!r}"
+                simpler.append(Operation(aten.empty.memory_format, empty, buffer, (), (buffer,), once=True))
+                arguments = f"{operation.arguments}, out={buffer}"
+                operation = replace(operation, function=aten.index_select.out, arguments=arguments)
+        simpler.append(operation)
+    return simpler
+
+
 def a_one(name: str, dtype: torch.dtype, device: torch.device | None) -> Operation:
     return Operation(aten.ones.default, f"[], dtype={dtype}, device={device!r}", name, (), (name,), once=True)
 
@@ -110,7 +129,7 @@ def stays_as_it_is(name: str, operations: list[Operation], outputs: Sequence[str
     views = {name}
     for operation in operations:
         if views.intersection(operation.reads):
-            if operation.is_view:
+            if operation.is_view or operation.function is aten._unsafe_view.default:
                 views.update(operation.makes)
             elif operation.writes:
                 return False

@@ -195,3 +195,19 @@ def test_a_dead_units_momentum_never_becomes_denormal():
         step(torch.tensor([update == 0, 1e-20]))
     dead, faint = optimizer.state[weight]["momentum_buffer"].tolist()
     assert dead == 0 and faint == pytest.approx(1e-19, abs=1e-22) and weight[0].item() == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_a_large_batch_that_is_gathered_in_the_step_is_right_and_the_callers_to_keep(is_returned):
+    table = torch.randn(600, 1024)
+
+    @replayed
+    def step(indices):
+        batch = table.index_select(0, indices)
+        return batch.view(-1) if is_returned else batch[0].clone(), batch[1].exp(), batch[2].exp()
+
+    each = [torch.randint(600, (300,)) for _ in range(8)]
+    results = [step(indices) for indices in each]
+    assert step.replayed_updates == 5
+    for indices, (result, *_) in zip(each, results):
+        assert torch.equal(result, table[indices].view(-1) if is_returned else table[indices[0]])

@@ -37,17 +37,18 @@ def is_cast(operation: Operation, dtypes: Mapping[str, torch.dtype], old: torch.
 
 def weights_first(operations: list[Operation], dtypes: Mapping[str, torch.dtype], half: torch.dtype) -> list[Operation]:
     """Cast the kept tensors at the start, up to the first operation that could change one."""
-    casts, views = [], set[str]()
+    casts, views, used = [], set[str](), set[str]()
     for operation in operations:
+        kept = [name for name in operation.reads if name[0] in "kv" or name in views]
         if is_cast(operation, dtypes, torch.float32, half) and operation.reads[0].startswith("k"):
-            casts.append(operation)
-        elif operation.reads and (operation.reads[0][0] in "kv" or operation.reads[0] in views):
-            if operation.is_view:
-                views.update(operation.makes)
-            elif operation.writes and dtypes.get(operation.reads[0]) == torch.float32:
-                break
-        elif "out=" in operation.arguments:
+            if used.isdisjoint(kept):  # batch norm changes its statistics, though its schema does not say so
+                casts.append(operation)
+        elif kept and operation.is_view:
+            views.update(operation.makes)
+        elif operation.writes and any(dtypes.get(name) == torch.float32 for name in kept):
             break
+        else:
+            used.update(kept)
     return merged(operations, casts, half, at=0)
 
 

@@ -45,12 +45,15 @@ def without_double_transposes(operations: list[Operation]) -> list[Operation]:
 
 
 def without_idle_views(operations: list[Operation], trace: Trace) -> list[Operation]:
-    """A view that has the shape of what it views is that very tensor."""
+    """A view with the shape and the strides of what it views is that very tensor.
+
+    Even the stride of an axis of length 1 counts: a convolution chooses its result's memory layout by it.
+    """
     simpler = []
     for operation in operations:
         if operation.function in RESHAPES and not operation.once:
             (given,), (made,) = operation.reads, operation.makes
-            if trace.shapes[given] == trace.shapes[made]:
+            if trace.shapes[given] == trace.shapes[made] and trace.strides[given] == trace.strides[made]:
                 operation = replace(operation, function=None, arguments=given)
         simpler.append(operation)
     return simpler
@@ -131,7 +134,7 @@ def stays_as_it_is(name: str, operations: list[Operation], outputs: Sequence[str
         if views.intersection(operation.reads):
             if operation.is_view or operation.function is aten._unsafe_view.default:
                 views.update(operation.makes)
-            elif operation.writes:
+            elif operation.writes or "batch_norm" in str(operation.function):  # whose schema hides what it changes
                 return False
     return views.isdisjoint(outputs)
 

@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .nested import PLAIN
@@ -33,6 +34,8 @@ USES_A_METRIC = (
     "the step computes with the value or the state of a torchmetrics metric",
     "Log a metric as it is, and take a loss from torch.nn",
 )
+# Their results share memory with their input, though their schemas do not say so.
+UNDECLARED_VIEWS = (aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,11 @@ class Operation:
     results: str  # such as "t1"; empty if it only works in place
     reads: tuple[str, ...]
     makes: tuple[str, ...]
-    once: bool = False  # it is the same in every update, as a view of a weight is
+    once: bool = False  # it gives the same in every update, as a view of a weight does, so it runs only once
 
     @property
     def is_view(self) -> bool:
-        return self.function is None or getattr(self.function, "is_view", False)
+        return self.function is None or getattr(self.function, "is_view", False) or self.function in UNDECLARED_VIEWS
 
     @property
     def writes(self) -> bool:
@@ -61,17 +64,20 @@ class Traits:
     changes_shape: bool
     may_resize: bool  # one of its arguments, and so move it
     is_view: bool
+    is_composite: bool  # made of other operations, which we see in its place unless autograd is bypassed
 
 
 @cache
 def traits_of(function: Any) -> Traits:
-    tags = function.tags
+    tags, has_kernel = function.tags, function.has_kernel_for_dispatch_key
+    has_own_kernel = any(map(has_kernel, (DispatchKey.CPU, DispatchKey.CUDA, DispatchKey.CompositeExplicitAutograd)))
     return Traits(
         reads_value=torch.Tag.data_dependent_output in tags,
         shape_from_values=torch.Tag.dynamic_output_shape in tags,
         changes_shape=torch.Tag.inplace_view in tags,
         may_resize=torch.Tag.inplace_view in tags or any(given.is_out for given in function._schema.arguments),
         is_view=function.is_view,
+        is_composite=has_kernel(DispatchKey.CompositeImplicitAutograd) and not has_own_kernel,
     )
 
 
@@ -104,6 +110,7 @@ class Trace(TorchDispatchMode):
         self.kernels = self.elements = 0  # how many operations do work, and how many numbers they read or make
         self.dtypes: dict[str, torch.dtype] = {}
         self.shapes: dict[str, torch.Size] = {}
+        self.strides: dict[str, tuple[int, ...]] = {}
         # Weak, since holding a tensor would keep its memory, and make autograd copy a gradient that it could reuse.
         self.names: dict[int, tuple[weakref.ref[Tensor], str]] = {}
         self.found_at: dict[int, int] = {}  # the address of each named tensor
@@ -161,7 +168,10 @@ class Trace(TorchDispatchMode):
     ) -> None:
         """Note what a replay would get wrong."""
         has_mask = any(tensor.dtype in (torch.bool, torch.uint8) for tensor in given[1:])
-        if traits.reads_value:
+        if traits.is_composite and (torch.is_inference_mode_enabled() or any(map(Tensor.is_inference, given))):
+            # `to` and `reshape` would pass for views even where they copy, and `if tensor` would show no read.
+            self.stop("the step uses torch.inference_mode, or a tensor made in it", "Use torch.no_grad in its place")
+        elif traits.reads_value:
             is_check = is_called_from("torch.distributions")
             self.stop(READS_A_VALUE, "Give the distribution validate_args=False" if is_check else LOG_TENSORS)
         elif traits.shape_from_values and (has_mask or function is not aten.index.Tensor):
@@ -242,6 +252,7 @@ class Trace(TorchDispatchMode):
         self.names[id(tensor)] = weakref.ref(tensor), name
         self.found_at[id(tensor)] = address_of(tensor)
         self.dtypes[name], self.shapes[name] = tensor.dtype, torch.Size() if tensor.is_nested else tensor.shape
+        self.strides[name] = tensor.stride() if tensor.layout == torch.strided and not tensor.is_nested else ()
         return name
 
     def known_name(self, tensor: Tensor) -> str | None:

@@ -80,6 +80,11 @@ def binarize(x):
     return y
 
 
+@torch.inference_mode()
+def branch_unseen(x):
+    return x * (2 if x[0] > 0 else 3)
+
+
 LARGE = np.zeros(10**6, dtype=np.float32)
 NOT_REPLAYED = {
     "assigns to a tensor's .data": lambda x: binarize(x) + 1,
@@ -88,6 +93,7 @@ NOT_REPLAYED = {
     "tensor_split": lambda x: torch.tensor_split(x, (x[:1] > 0).long() + 1)[0].sum(),
     "another library": lambda x: x * float(np.from_dlpack(x.sign())[0]),
     "reads a tensor's value": lambda x: F.one_hot((x > 0).long()).float().mean(),
+    "inference_mode": branch_unseen,
     "validate_args=False": lambda x: Normal(x, 1.0).mean,
     "LARGE, which is too large": lambda x: x + torch.from_numpy(LARGE[:3]),
 }
@@ -215,6 +221,23 @@ def reading_a_metric(read):
     return ReadsAMetric
 
 
+def with_a_teacher(mode):
+    class MeanTeacher(Plain):
+        """Under autocast the teacher's weights are cast, and they change at each update."""
+
+        def __init__(self):
+            super().__init__()
+            self.teacher = nn.Linear(6, 3).requires_grad_(False)
+
+        def loss(self, x, y):
+            self.teacher.weight.mul_(0.9)
+            with mode():
+                target = self.teacher(x)
+            return F.mse_loss(self(x), target.clone())
+
+    return MeanTeacher
+
+
 class Arrays:
     """Its array is too large to be checked at each batch."""
 
@@ -266,6 +289,10 @@ CASES = {
     "a metric that keeps its inputs": Case(KeepsLabels),
     "a metric's state": Case(reading_a_metric(lambda metric: metric.total), replayed=0),
     "a metric's count": Case(reading_a_metric(lambda metric: metric.update_count), replayed=0),
+    "a teacher under no_grad": Case(with_a_teacher(torch.no_grad), {"precision": "bf16-mixed"}, tolerance=0.01),
+    "a teacher under inference_mode": Case(
+        with_a_teacher(torch.inference_mode), {"precision": "bf16-mixed"}, replayed=0, tolerance=0.01
+    ),
     "ordered dicts": Case(m.Dicts, loaders=m.items(lambda x, y: OrderedDict(x=x + torch.rand(1), y=y))),
     "a data set with its own torch generator": Case(loaders=loading(OwnNoise)),
     "a sampler of pairs": Case(loaders=loading(TakesPairs, sampler=[(index, 2) for index in range(SAMPLES)])),

@@ -124,7 +124,7 @@ def kernels_of(monkeypatch):
     def counting(trace, outputs):
         operations = simplify(trace, outputs)
         on_a_gpu = gather_casts(operations, trace.dtypes)
-        counts.append(sum(not (op.is_view or op.once or "unsafe_view" in str(op.function)) for op in on_a_gpu))
+        counts.append(sum(not (op.is_view or op.once) for op in on_a_gpu))
         return operations
 
     monkeypatch.setattr(program, "simplify", counting)

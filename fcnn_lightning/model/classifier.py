@@ -153,6 +153,7 @@ class FCNNClassifier(LightningModule):
             self._has_checked_pixels = True
 
     # One update. The Trainer calls `training_step`, then backward on its loss, then the optimizer's step.
+    # FastTrainer does so a few times, and from then on replays their kernels without calling this Python.
 
     def training_step(self, batch: Any, batch_idx: int) -> dict[str, Tensor]:
         """`batch` is raw pixels (batch, height, width) and labels (batch,). A stack's has the member axis first."""

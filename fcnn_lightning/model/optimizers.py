@@ -11,6 +11,7 @@ Settings = Mapping[str, Any]
 class Choice(NamedTuple):
     make: Callable[..., optim.Optimizer]
     options: Callable[[Settings], dict[str, Any]]  # besides the learning rate and the weight decay
+    decouples_decay: bool = False  # its weight decay shrinks the weights directly, and is not added to the gradient
 
 
 def sgd_options(settings: Settings) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def adam_options(settings: Settings) -> dict[str, Any]:
 OPTIMIZERS = {
     "sgd": Choice(optim.SGD, sgd_options),
     "adam": Choice(optim.Adam, adam_options),
-    "adamw": Choice(optim.AdamW, adam_options),
+    "adamw": Choice(optim.AdamW, adam_options, decouples_decay=True),
     "rmsprop": Choice(optim.RMSprop, lambda settings: {}),
 }
 if TYPE_CHECKING:

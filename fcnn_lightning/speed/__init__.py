@@ -3,6 +3,14 @@
 A small net's update is a few dozen tiny kernels, and Python takes longer to send them than the device takes to run
 them. So we watch a few real updates, and then replay their kernels without the Python. Start with `engine.py`.
 
+One replayed update under FastTrainer goes this way:
+
+1. `FastEpochLoop.advance` fetches the batch, or only its sample numbers, and passes it on to the `Engine`.
+2. The engine finds the program for batches of this shape, and checks its guards.
+3. `Program.replay` copies the learning rates from the optimizer into tensors, and runs the kernels that `Update` ran
+   when it was watched: cutting out the batch, `training_step`, backward, and the optimizer's step.
+4. The step's calls of `self.log` join a queue, and a scheduler sets the next learning rate.
+
 | file | job |
 |---|---|
 | `engine.py` | decides for each update: watch it, replay it, or simply run it |

@@ -1,8 +1,9 @@
 """Watch, then replay. Each call of the engine makes one real update, in one of three ways.
 
-- *Watched:* the step runs, and we note its kernels (`trace.py`) and the Python values that it can reach (`guards.py`).
-- *Replayed:* once two watched updates were the same program, its kernels run without the step's Python, for as long
-  as the guards hold. When one changes, we watch again.
+- *Watched:* the step runs. The first time, we only note which functions it calls. After that we note its kernels
+  (`trace.py`) and the Python values that those functions can reach (`guards.py`).
+- *Replayed:* once two updates in a row ran the same kernels, so from the fourth at the earliest, the kernels run
+  without the step's Python, for as long as the guards hold. When one changes, we watch again.
 - *Plain:* the step simply runs. That is what is left for a step that keeps changing.
 """
 
@@ -23,7 +24,8 @@ from .program import Program
 from .trace import Trace
 from .watching import Observation, Recording, Step, listen, watch
 
-# Watching is slow, so it has to be earned. A watched update costs a credit, and replays earn it back.
+# Watching is slow, so it has to be earned. We start with CREDIT. A watched update costs 1, or OBSTACLE_COST if it
+# cannot be replayed, and replays earn it back. At 0 we stop watching for a while.
 CREDIT, REPLAYS_PER_CREDIT, OBSTACLE_COST = 12.0, 8, 4
 FIRST_REST = 200  # plain updates after the credit has run out; each rest is four times as long as the one before
 FIRST_AUDIT, LONGEST_AUDIT = 128, 1024  # replays between two checks on the guards themselves; the gap doubles

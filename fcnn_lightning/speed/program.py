@@ -30,6 +30,8 @@ class Program:
         self.result_layout, self.result_names = recording.result_layout, recording.result_names
         self.device = trace.device or torch.device("cpu")
 
+        # A name's first letter tells where its tensor comes from; see `trace.py`. The kernels need not return those
+        # that are kept from before the update (k), and do not make those of a deferred call (d).
         wanted = [*self.result_names, *(name for call in self.deferred for name in call.reads)]
         self.kept_results = {name: trace.kept[name].detach() for name in wanted if name in trace.kept}
         self.output_names = list(dict.fromkeys(name for name in wanted if name[0] not in "kd"))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..model.classifier import FCNNClassifier
+from ..model.optimizers import OPTIMIZERS
 
 MAY_DIFFER = ("lr", "weight_decay", "label_smoothing")
 
@@ -60,6 +61,7 @@ class TrialsWithOwnRates(Trials):
         self.register_buffer("decays", self.of_each("weight_decay"), persistent=False)
         self.register_buffer("progress", torch.zeros(()), persistent=False)
         self.has_decay = bool(self.decays.any())
+        self.decouples_decay = OPTIMIZERS[self.hparams.optimizer].decouples_decay
 
     def on_train_start(self) -> None:
         for group, multiple in zip(self.trainer.optimizers[0].param_groups, (1.0, self.hparams.output_lr)):
@@ -79,7 +81,7 @@ class TrialsWithOwnRates(Trials):
         self.weights_before = [torch.empty_like(weight) for weight in self.weights]
         optimizer.register_step_pre_hook(self.remember_weights)
         optimizer.register_step_post_hook(self.keep_own_fractions)
-        if self.has_decay and self.hparams.optimizer != "adamw":
+        if self.has_decay and not self.decouples_decay:
             for weight in self.weights:
                 weight.register_post_accumulate_grad_hook(partial(add_decay_to_gradient, self.decays))
         return optimizer
@@ -94,7 +96,7 @@ class TrialsWithOwnRates(Trials):
         before = dict(zip(self.weights, self.weights_before))
         for group, multiple in zip(optimizer.param_groups, (1.0, self.hparams.output_lr)):
             for weight in group["params"]:
-                if self.has_decay and self.hparams.optimizer == "adamw":  # whose decay bypasses the gradient
+                if self.has_decay and self.decouples_decay:
                     weight.addcmul_(before[weight], by_member(self.decays, weight), value=-multiple)
                 torch.lerp(before[weight], weight, by_member(rates, weight), out=weight)
 

@@ -6,7 +6,7 @@ import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise, takewhile
+from itertools import dropwhile, pairwise, takewhile
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -95,9 +95,11 @@ def builds_a_name(steps: list[dis.Instruction]) -> bool:
     for number, step in enumerate(steps):
         if step.argval == "getattr":
             loads = list(takewhile(lambda later: later.opname.startswith("LOAD"), steps[number + 1 :]))
-            rest = [load for load in loads[1:] if load.opname != "LOAD_ATTR"]
+            rest = list(dropwhile(lambda load: load.opname == "LOAD_ATTR", loads[1:]))
             is_named = bool(rest) and all(load.opname == "LOAD_CONST" for load in rest)
-            if not is_named or "CALL" not in steps[number + 1 + len(loads)].opname:
+            call = steps[number + 1 + len(loads)]
+            # With another count of arguments, it calls something else, or one instruction has loaded two variables.
+            if not is_named or "CALL" not in call.opname or call.arg != 1 + len(rest):
                 return True
     return False
 

@@ -45,9 +45,22 @@ def assign(holder, value):
     holder.scale = value
 
 
+def assign_and_keep(holder, value):
+    holder.scale, KEPT["a"] = value, holder
+
+
+COMPUTED, KEPT = "SCALE".lower(), {}
+
+
+def find(key):
+    return KEPT[key]
+
+
 # What holds the value, how the step reads it, and how it is changed.
 PLACES = {
     "a name put together": (Settings, lambda holder: getattr(holder, f"sc{'ale'.lower()}"), assign),
+    "a name with a default": (Settings, lambda holder, name=COMPUTED: getattr(holder, name, None), assign),
+    "a name after a call": (Settings, lambda holder: getattr(find("a"), COMPUTED), assign_and_keep),
     "asdict": (Settings, lambda holder: sum(dataclasses.asdict(holder).values()), assign),
     "a UserDict": (UserDict, lambda holder: holder["a"], lambda holder, value: holder.update(a=value)),
     "a dict's attribute": (Entries, lambda holder: holder.scale, assign),

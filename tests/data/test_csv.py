@@ -50,6 +50,7 @@ VARIANTS = {
     "label last": lambda rows: as_text([[*row[1:], row[0]] for row in rows]),
     "label last, no header": lambda rows: as_text([[*row[1:], row[0]] for row in rows[1:]]),
     "columns reversed": lambda rows: as_text([row[::-1] for row in rows]),
+    "notes over two lines": lambda rows: as_text([["notes" if row is rows[0] else '"a\nb"', *row] for row in rows]),
     "notes column": lambda rows: as_text([[*row, "notes" if row is rows[0] else '"a, b"'] for row in rows]),
 }
 

@@ -24,6 +24,11 @@ VARIANTS = {
     "columns reversed": as_text(row[::-1] for row in ROWS),
     "many empty columns": as_text(ROWS, end="," * 40 + "\n"),
     "notes": as_text([[*ROWS[0], "notes"], *([*row, '"' + "a, " * 40 + '"'] for row in ROWS[1:])]),
+    "labels over two lines": as_text(ROWS).replace("Ankle boot", '"Ankle\nboot"'),
+    "notes over several lines": as_text(
+        [["notes", *ROWS[0], "more"], *(['"a ""b"";\r\n\r\nc; d; e\n"', *row, '"f\n03.png,Coat"'] for row in ROWS[1:])]
+    ),
+    "stray quotes": as_text(ROWS).replace("Coat", '"Coat'),
     "ids without their zeros": as_text([["id", "class"], *([str(n), label] for n, label in enumerate(LABELS))]),
     "ids as floats": as_text([["id", "class"], *([f"{n}.0", label] for n, label in enumerate(LABELS))]),
 }
@@ -52,6 +57,11 @@ def test_each_spelling_gives_the_same_labels(variant, tmp_path, capsys):
 def test_a_bad_label_is_named_with_its_line(cell, message, tmp_path):
     with pytest.raises(InputError, match=rf"labels\.csv.*{message}"):
         read(as_text([*ROWS[:3], [ROWS[3][0], cell], *ROWS[4:]]), tmp_path)
+
+
+def test_lines_are_counted_as_in_the_file_after_a_cell_with_a_line_break(tmp_path):
+    with pytest.raises(InputError, match="line 4: the label is 'n/a'"):
+        read(as_text([ROWS[0], [ROWS[1][0], '"Ankle\nboot"'], [ROWS[2][0], "n/a"], *ROWS[3:]]), tmp_path)
 
 
 @pytest.mark.parametrize("content", ["", "file,label\n", "file,label\nother.png,Coat\n", "file,label\n00.png,\n"])

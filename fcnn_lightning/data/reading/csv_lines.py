@@ -15,6 +15,8 @@ from .values import as_number
 
 MAX_LINE = 2**24
 HEAD_LINES = 100
+OPENS_A_CELL = re.compile(r'(^|[,;\t|]) *"[^"]*$')
+CLOSES_A_CELL = re.compile(r'[^"]*" *([,;\t|]|$)')
 Line = tuple[int, str]  # its number in the file, and its text
 
 
@@ -52,7 +54,38 @@ def read_bytes(file: File) -> bytes:
 def filled_lines(content: bytes) -> list[Line]:
     """Those that are not blank."""
     lines = as_text(content).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    return [(number, line) for number, line in enumerate(lines, 1) if line.lstrip(' \t,;|"\xa0\x1a')]
+    return [(number, line) for number, line in whole_rows(lines) if line.lstrip(' \t,;|"\xa0\x1a')]
+
+
+def whole_rows(lines: list[str]) -> Iterator[Line]:
+    """A line break inside a quoted cell becomes a space. The row keeps the number of its first line."""
+    start = 0
+    while start < len(lines):
+        end = start
+        is_open = opens_a_cell(lines[start])
+        while is_open and (closing := closing_line(lines, end + 1)):
+            end = closing
+            _, _, rest = without_escaped_quotes(lines[end]).partition('"')
+            is_open = opens_a_cell(rest)
+        yield start + 1, " ".join(lines[start : end + 1])
+        start = end + 1
+
+
+def opens_a_cell(text: str) -> bool:
+    """Whether it ends inside a quoted cell."""
+    return text.count('"') % 2 == 1 and bool(OPENS_A_CELL.search(without_escaped_quotes(text)))
+
+
+def closing_line(lines: list[str], first: int) -> int | None:
+    """Where an open cell ends. None if its quote was a stray one, which must not swallow the rows below."""
+    for index in range(first, len(lines)):
+        if '"' in (line := without_escaped_quotes(lines[index])):
+            return index if CLOSES_A_CELL.match(line) else None
+    return None
+
+
+def without_escaped_quotes(text: str) -> str:
+    return text.replace('""', "")
 
 
 def split_cells(line: str, delimiter: str) -> list[str]:

@@ -15,6 +15,7 @@ from .values import as_number
 
 MAX_LINE = 2**24
 HEAD_LINES = 100
+QUOTED = re.compile(r'"[^"]*"')
 OPENS_A_CELL = re.compile(r'(^|[,;\t|]) *"[^"]*$')
 CLOSES_A_CELL = re.compile(r'[^"]*" *([,;\t|]|$)')
 Line = tuple[int, str]  # its number in the file, and its text
@@ -98,7 +99,8 @@ def split_cells(line: str, delimiter: str) -> list[str]:
 
 
 def find_delimiter(lines: Sequence[Line]) -> str:
-    counts = {mark: sum(line.count(mark) for _, line in lines) for mark in ";\t|,"}
+    unquoted = [QUOTED.sub("", line) for _, line in lines]
+    counts = {mark: sum(line.count(mark) for line in unquoted) for mark in ";\t|,"}
     # Commas come last: beside semicolons they are decimal commas.
     return next(mark for mark, count in counts.items() if 2 * count >= max(counts.values()))
 

@@ -22,9 +22,10 @@ def train_what_is_free(work: bytes) -> None:
     from ..runs.folder import outcome_of
     from ..speed.threads import using_threads
     from ..training.launch import launch_trials
-    from .processes import check_for_edits
+    from .processes import check_for_edits, remember_sources
 
-    stacks, threads = pickle.loads(work)
+    stacks, threads, sources = pickle.loads(work)
+    remember_sources(sources)
     for stack in stacks:
         if outcome_of(stack[0].path):
             continue

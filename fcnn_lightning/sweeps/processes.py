@@ -4,6 +4,9 @@ They only help. The sweep's own process goes through every trial too, so it trai
 one that shows an error.
 """
 
+import io
+import linecache
+import marshal
 import os
 import pickle
 import subprocess
@@ -12,18 +15,28 @@ import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import cloudpickle
 
 from ..console import notice
 from ..errors import InputError
+from ..own_code.functions import is_own_file
 from ..settings.identity import own_code_of
 from ..training.run_folder import RunFolder
 
-ON_ITS_OWN = "The sweep goes on without it; `processes: 1` in the sweep file avoids this."
+ONE_PROCESS = "Setting `processes` to 1 in the sweep avoids this."
+
+
+class CodePickler(cloudpickle.Pickler):
+    """cloudpickle can send a class that a notebook has defined. This also keeps the name of its cell or file."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 class ExtraProcess:
@@ -65,45 +78,46 @@ class ExtraProcesses:
         """Have `count` processes work through these stacks."""
         if count < 1:
             return
+        work = io.BytesIO()
         try:
-            work = cloudpickle.dumps((stacks, threads))  # which can also send a class that a notebook has defined
+            CodePickler(work).dump((stacks, threads, own_sources()))
         except Exception as error:  # the user's objects can fail in any way
-            notice(f"Your code cannot be sent to another process: {error}. {ON_ITS_OWN}")
+            notice(f"Your code cannot be sent to another process, so it trains in this one: {error}. {ONE_PROCESS}")
             return
         if len(self.running) < count:
             notice(f"Training in {count + 1} processes.")
         while len(self.running) < count:
             self.running.append(ExtraProcess(import_path(stacks), threads))
         for process in self.running[:count]:
-            process.send(work)
+            process.send(work.getvalue())
 
-    def stop(self) -> None:
-        """Returns when each has saved what it was training."""
+    def stop(self) -> set[str]:
+        """Waits until each has saved what it was training. Returns the errors of those that had failed."""
         running, self.running = self.running, []
         for process in running:
             process.ask_to_stop()
-        for error in {process.wait() for process in running} - {None}:
-            notice(f"An extra process failed: {error}. {ON_ITS_OWN}")
+        return {error for process in running if (error := process.wait())}
 
 
 def check_for_edits(run_folder: RunFolder) -> None:
-    """An extra process imports the user's files anew, and they may have been edited since the sweep's own did.
+    """An extra process imports the user's files anew, so it may not get the code that the sweep's own process has.
 
-    What a notebook or a script has defined is not imported but sent, and so is the very code that the sweep has.
+    A file may have been edited since, or a notebook may have changed a value in it, as in `config.DROPOUT = 0.5`.
     """
-    settings = run_folder.settings
-    now = own_code_of(settings, run_folder.images)
-    for key, given in (("net code", settings.net), ("module code", settings.module), ("callback code", None)):
-        was_sent = given is not None and not is_imported(given)
-        if not was_sent and now.get(key) != run_folder.identity.get(key):
-            raise InputError(f"the {key} has been edited since it was imported")
+    now = own_code_of(run_folder.settings, run_folder.images)
+    for key in ("net code", "module code", "callback code"):
+        if now.get(key) != run_folder.identity.get(key):
+            raise InputError(f"the {key}, or a value that it uses, has been changed since it was imported")
 
 
-def is_imported(given: Any) -> bool:
-    """Whether a class, a function or an instance's class is found by its name in a file."""
-    named = given if hasattr(given, "__qualname__") else type(given)
-    is_local = "<" in named.__qualname__ or named.__module__ == "__main__"
-    return not is_local and not isinstance(given, partial)
+def own_sources() -> dict[str, list[str]]:
+    """The text of the user's code, by file name. `check_for_edits` needs it, and a notebook's cells are in no file."""
+    return {file: linecache.getlines(file) for file in list(linecache.cache) if is_own_file(file)}
+
+
+def remember_sources(sources: dict[str, list[str]]) -> None:
+    for file, lines in sources.items():
+        linecache.cache[file] = (sum(map(len, lines)), None, lines, file)  # without a date, it is never read anew
 
 
 def import_path(stacks: list[list[RunFolder]]) -> list[str]:

@@ -28,7 +28,7 @@ from .advice import Advisor
 from .cores import share_cores
 from .keeping import keep_winners, want_weights
 from .plan import Given, Planner, Trial, stacks_of
-from .processes import ExtraProcesses
+from .processes import ONE_PROCESS, ExtraProcesses
 from .results import Sweep
 from .search import ROUND, Searcher
 from .spec import Spec, check_spec
@@ -128,7 +128,8 @@ class Worker:
                 break
             if drops_losers and self.space:  # as it goes, so that a long search does not fill the disk
                 unjudged = keep_winners(unjudged, self.read(unjudged))
-        self.extra_processes.stop()
+        for error in self.extra_processes.stop():
+            notice(f"An extra process failed, and left its trials to this one: {error}. {ONE_PROCESS}")
         listed = list(trials.values())
         write_json(self.folder / SWEEP_MANIFEST, self.manifest(listed))
         sweep = self.read(listed)
@@ -217,7 +218,8 @@ class Worker:
         return {run_folder.path for run_folder in launch_trials([trial.run_folder for trial in stack], self.deadline)}
 
     def announce(self, stack: Sequence[Trial], reached: set[Path], left: int, seconds_each: float) -> None:
-        estimate = f", about {timedelta(seconds=round(seconds_each * left))} left" if left else ""
+        goes_on = left > 0 and time.monotonic() < self.deadline
+        estimate = f", about {timedelta(seconds=round(seconds_each * left))} left" if goes_on else ""
         for number, trial in enumerate(stack, self.count - left - len(stack) + 1):
             folder, outcome = trial.run_folder.path, outcome_of(trial.run_folder.path)
             if folder in reached or (outcome and self.extra_processes.running):  # those say nothing themselves

@@ -7,6 +7,7 @@ import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -15,12 +16,13 @@ import yaml
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
-from fcnn_lightning import InputError, Run, run_sweep, train
+from fcnn_lightning import FCNNClassifier, InputError, Run, run_sweep, train
 from fcnn_lightning.own_code.importing import imported
 from fcnn_lightning.speed.threads import using_threads
 from fcnn_lightning.sweeps.cores import Sharing, share_cores
 from fcnn_lightning.sweeps.plan import Planner, stacks_of
 from fcnn_lightning.sweeps.processes import check_for_edits
+from fcnn_lightning.sweeps.runner import Worker
 from fcnn_lightning.sweeps.spec import check_spec
 
 from ..commands import start_fit, wait_for
@@ -128,7 +130,7 @@ def test_a_file_that_was_edited_after_its_import_is_not_trained_in_its_new_form(
     Path("edited_later.py").write_text(NET.replace("forward(x)", "forward(-x)"))
     del sys.modules["edited_later"]
     as_imported_anew = replace(run_folder.settings, net=imported("edited_later:Net", "net"))
-    with pytest.raises(InputError, match="net code has been edited"):
+    with pytest.raises(InputError, match=r"the net code.* has been changed"):
         check_for_edits(replace(run_folder, settings=as_imported_anew))
 
 
@@ -153,6 +155,50 @@ def test_a_notebooks_net_trains_in_two_processes_to_the_same_weights(capsys, mon
     assert said.count(": validation") == 3 and "failed" not in said
     run_sweep(SPEC | {"processes": 1}, "alone", net=notebook["Net"])
     assert_same_weights("out", "alone")
+
+
+@pytest.mark.slow
+def test_a_value_that_a_notebook_changed_in_an_imported_file_holds_for_every_trial(capsys, monkeypatch):
+    Path("my_config.py").write_text("SCALE = 1")
+    monkeypatch.syspath_prepend(Path.cwd())
+    cell = """
+import my_config
+from torch import nn
+
+my_config.SCALE = 0.5
+
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(784, 10)
+
+    def forward(self, x):
+        return super().forward(my_config.SCALE * x.flatten(1))
+"""
+    exec(compile(cell, "cell-2", "exec"), notebook := {"__name__": "__main__"})
+    work_through = Worker.work_through
+
+    def after_the_extra_process(worker, todo, wait):
+        for extra in worker.extra_processes.running:  # until it has given up, or has trained a trial
+            wait_for(lambda extra=extra: extra.process.poll() is not None or any(Path("out").glob("*/result.json")))
+        return work_through(worker, todo, wait)
+
+    monkeypatch.setattr(Worker, "work_through", after_the_extra_process)
+    run_sweep(SPEC, "out", net=notebook["Net"])
+    assert "or a value that it uses, has been changed" in capsys.readouterr().err
+    run_sweep(SPEC | {"processes": 1}, "alone", net=notebook["Net"])
+    assert_same_weights("out", "alone")
+
+
+def test_an_error_that_ends_the_sweep_is_not_blamed_on_an_extra_process(capsys, monkeypatch):
+    class Failing(FCNNClassifier):
+        def on_train_epoch_end(self):
+            raise ZeroDivisionError("mine")
+
+    failed_too = Mock(**{"wait.return_value": "ZeroDivisionError: mine"})
+    monkeypatch.setattr("fcnn_lightning.sweeps.processes.ExtraProcess", lambda *_: failed_too)
+    with pytest.raises(ZeroDivisionError):
+        run_sweep(SPEC, "out", module=Failing)
+    assert failed_too.wait.called and "extra process" not in capsys.readouterr().err
 
 
 @pytest.mark.slow

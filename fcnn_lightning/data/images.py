@@ -138,6 +138,20 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
+def matched_by_name(rows: Rows, names: Sequence[str], numbers: Sequence[int]) -> Rows:
+    """Rows that number these classes otherwise get their names as labels.
+
+    An ImageFolder numbers the folders that it finds, so in a test set that lacks one class, the later ones move up.
+    """
+    if rows.labels is None or rows.labels.dtype.kind != "i":
+        return rows
+    number_of = dict(zip(names, numbers))
+    if all(number_of.get(name, number) == number for number, name in enumerate(rows.names)):
+        return rows
+    name_of = dict(enumerate(rows.names))
+    return replace(rows, labels=np.array([name_of.get(label, str(label)) for label in rows.labels.tolist()]))
+
+
 def find_labels(labels: np.ndarray, names: Sequence[str], numbers: Sequence[int]) -> np.ndarray:
     """Each label's position in a list of classes, found by name or by number, or -1 if it is none of them."""
     known = {plain_name(name): n for n, name in enumerate(names) if plain_name(name)}

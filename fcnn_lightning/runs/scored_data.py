@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..console import hushed, notice, option
-from ..data.images import ImageSet, Rows, Split, class_positions, digests, find_labels, warn_of_copies
+from ..data.images import ImageSet, Rows, Split, class_positions, digests, find_labels, matched_by_name, warn_of_copies
 from ..data.reading.assemble import check_same_size, join
 from ..data.reading.detect import read_path
 from ..data.reading.memory import read_splits
@@ -89,7 +89,7 @@ def other_test_set(
     if isinstance(data, str) and data in NAMED_SOURCES:
         name, test = named_test_set(trained, config, data)
     else:
-        rows = read_test_rows(trained, data, trained_on)
+        rows = matched_by_name(read_test_rows(trained, data, trained_on), trained.class_names, trained.class_labels)
         if config.get("data.classes"):
             rows = of_kept_classes(rows, trained)
         trained.appearance.check_background(rows.images)

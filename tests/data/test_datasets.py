@@ -7,10 +7,11 @@ from PIL import Image
 from torch.utils.data import Subset
 from torchvision.datasets import ImageFolder
 
-from fcnn_lightning import InputError
+from fcnn_lightning import InputError, train
 from fcnn_lightning.data.images import FASHION_CLASSES
 from fcnn_lightning.data.sources import from_memory
 
+from ..recipes import SMALL
 from .writers import write_pictures
 
 ANIMALS = ("ant", "bee", "cat")
@@ -103,6 +104,7 @@ class Swapped(Subset):
         (lambda: Swapped(ImageFolder("d"), range(60)), ("0", "1", "2")),
         (lambda: with_labels(ImageFolder("d"), lambda label: 2 - label, targets_too=False), ("0", "1", "2")),
         (lambda: with_labels(ImageFolder("d"), lambda label: int(label == 2)), ("0", "1")),
+        (lambda: Subset(without(with_labels(ImageFolder("d"), lambda n: n // 2), "targets"), range(60)), ("0", "1")),
         (lambda: with_labels(ImageFolder("d"), lambda label: label + 1), ("1", "2", "3")),
     ],
 )
@@ -110,3 +112,16 @@ def test_class_names_are_used_only_for_the_labels_that_they_were_given_for(make,
     write_pictures("d", splits[0][0], np.repeat(ANIMALS, 20))
     assert from_memory(make()).class_names == names
     assert ("class names are not used" in capsys.readouterr().err) == names[0].isdecimal()
+
+
+def test_a_test_set_that_numbers_its_classes_otherwise_is_matched_by_name(splits):
+    (x, _), (x_test, _) = splits
+    write_pictures("all", x, np.repeat(ANIMALS, 20))
+    write_pictures("no-ants", x_test, ["bee"] * 10 + ["cat"] * 20)
+    write_pictures("with-bats", x_test, np.repeat(["ant", "bat", "bee"], 10))
+    data = ImageFolder("all"), ImageFolder("no-ants")
+    assert from_memory(data).test.labels.tolist() == [1] * 10 + [2] * 20
+    run = train("cpu", SMALL | {"data.val_size": 6}, data=data, verbose=False)
+    assert [each["count"] for each in run.evaluate(ImageFolder("no-ants")).classes] == [0, 10, 20]
+    with pytest.raises(InputError, match="'bat' is none of the training classes"):
+        from_memory((ImageFolder("all"), ImageFolder("with-bats")))

@@ -17,6 +17,7 @@ from ..images import (
     class_positions,
     digests,
     hold_out_test,
+    matched_by_name,
     plain_name,
     warn_of_copies,
 )
@@ -105,7 +106,7 @@ def assemble(name: str, parts: Sequence[Rows], class_names: Sequence[str] = ()) 
         return Split(torch.from_numpy(rows.images), class_positions(rows.labels, names, numbers, rows.origin))
 
     if test_parts:
-        test = join(test_parts)
+        test = matched_by_name(join(test_parts), names, numbers)
         check_same_size(test, train.images.shape[1:], train.origin)
         origin, splits = f"{train.origin}; {test.origin}", (as_split(train), as_split(test))
     else:

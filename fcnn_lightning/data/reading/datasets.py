@@ -101,7 +101,7 @@ def class_names(data: Any, labels: np.ndarray | None) -> list[str]:
         changed = not np.array_equal(targets[rows].ravel(), labels) or seem_renumbered(targets, len(names))
     else:
         has_transform = getattr(whole, "target_transform", None) is not None
-        changed = has_transform or (whole is data and seem_renumbered(labels, len(names)))
+        changed = has_transform or seem_renumbered(labels, len(names))
     if changed:
         notice(f"The Dataset's labels seem to have been changed, so its {len(names)} class names are not used.")
     return [] if changed else names

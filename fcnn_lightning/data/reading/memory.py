@@ -1,12 +1,14 @@
 """Data that is in memory already: arrays, tensors, PIL images and Datasets. The rules are those for files."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from ...console import hushed
 from ...errors import InputError
 from ..images import Rows
 from .arrays import as_array, as_labels, as_rows
@@ -44,7 +46,10 @@ def read_labelled(data: Any, split: str | None) -> Rows | Undecoded:
         raise InputError(f"data is a {type(data).__name__}; expected {FORMS}.{hint}")
     labels = None if y is None else as_labels(as_array(y, f"y{end}"), f"y{end}")
     rows = read_images(x, f"x{end}", labels, split)
-    return replace(rows, names=class_names(data, labels)) if is_dataset(data) and not end else rows
+    if not is_dataset(data):
+        return rows
+    with hushed() if end else nullcontext():  # the training images name the classes, so only theirs are missed
+        return replace(rows, names=class_names(data, labels))
 
 
 def read_images(x: Any, name: str, labels: np.ndarray | None, split: str | None) -> Rows | Undecoded:

@@ -44,15 +44,16 @@ def overview(groups: Sequence[Group], trend: Trend | None = None) -> Picture:
         ylim=(max(len(shown), 1) - 0.4, -0.6),
         xlabel=f"validation accuracy, %: {part}mean, {bars}, and {repeats} in grey",
     )
+    unit = unit_of_curves(drawn)
     for axes, tag, scale, title in zip(
         bottom.subplots(1, 2), ("val/acc", "val/loss"), (100, 1), ("accuracy, %", "loss")
     ):
         for g in drawn:
-            epochs, values = mean_curve(g, tag)
+            places, values = mean_curve(g, tag, unit)
             axes.plot(
-                epochs, [scale * value for value in values], ".-", color=colours[id(g)], label=literal(g.name, 30)
+                places, [scale * value for value in values], ".-", color=colours[id(g)], label=literal(g.name, 30)
             )
-        tidy(axes, title=f"Validation {title}, mean over {repeats}", xlabel="epochs")
+        tidy(axes, title=f"Validation {title}, mean over {repeats}", xlabel=unit)
     if drawn:
         axes.legend(frameon=False, fontsize=8)
     if trend:
@@ -108,14 +109,22 @@ def is_evenly_spaced(values: list[float]) -> bool:
     return bool(gaps.max() < 2 * gaps.min())
 
 
-def mean_curve(group: Group, tag: str) -> tuple[list[float], list[float]]:
-    """Against epochs, since an update means another thing at another batch size."""
+def unit_of_curves(groups: Sequence[Group]) -> str:
+    """Epochs, since an update means another thing at another batch size. Updates, if the runs have those in common."""
+    runs = [run for group in groups for run in group.runs]
+    same_updates = len({run.result["updates"] for run in runs}) == 1
+    same_epochs = len({run.result["epochs"] for run in runs}) == 1
+    return "updates" if same_updates and not same_epochs else "epochs"
+
+
+def mean_curve(group: Group, tag: str, unit: str) -> tuple[list[float], list[float]]:
     found = defaultdict(list)
     for run in group.runs:
+        updates_a_unit = run.updates_per_epoch if unit == "epochs" else 1
         for point in run.points:
             if tag in point:
-                found[point["step"] / run.updates_per_epoch].append(point[tag])
-    return sorted(found), [fmean(found[epochs]) for epochs in sorted(found)]
+                found[point["step"] / updates_a_unit].append(point[tag])
+    return sorted(found), [fmean(found[place]) for place in sorted(found)]
 
 
 def against_settings(groups: Sequence[Group], space: dict[str, Any]) -> Picture:

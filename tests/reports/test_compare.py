@@ -41,6 +41,16 @@ def test_runs_are_grouped_by_all_but_the_seed():
     ]
 
 
+@pytest.mark.parametrize(
+    ("length", "unit", "end"), [({"trainer.max_epochs": 2}, "epochs", 2), ({"trainer.max_steps": 8}, "updates", 8)]
+)
+def test_curves_are_overlaid_in_the_unit_that_the_runs_have_in_common(length, unit, end):
+    settings = SMALL | {"trainer.max_epochs": -1} | length
+    runs = [train("cpu", settings | {"data.train_size": size}, verbose=False) for size in (96, 192)]
+    overlay = compare_runs(runs).plot().axes[1]
+    assert (overlay.get_xlabel(), [line.get_xdata()[-1] for line in overlay.lines]) == (unit, [end, end])
+
+
 def test_old_runs_compare_and_other_data_gets_a_warning():
     comparison = compare_runs(ROOT / "tests/stored/format-1")
     finished = len(list((ROOT / "tests/stored/format-1").rglob("result.json")))

@@ -44,6 +44,11 @@ def restore_multiples(groups: Groups, multiples: Sequence[float]) -> None:
             group[LAST_SET] = group["lr"]
 
 
+def overwrite_learning_rates(groups: Groups, rates: Sequence[float]) -> None:
+    for group, rate in zip(groups, rates):
+        group["lr"] = rate
+
+
 def set_learning_rates(groups: Groups, rates: Sequence[float], scheduled_rate: float) -> None:
     """A learning rate that a callback has set is used for the next update, and the schedule goes on from there."""
     for group, rate in zip(groups, rates):

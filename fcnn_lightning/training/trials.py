@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..model.classifier import FCNNClassifier
 from ..model.optimizers import OPTIMIZERS
+from ..model.schedule import overwrite_learning_rates
 
 MAY_DIFFER = ("lr", "weight_decay", "label_smoothing")
 
@@ -64,8 +65,8 @@ class TrialsWithOwnRates(Trials):
         self.decouples_decay = OPTIMIZERS[self.hparams.optimizer].decouples_decay
 
     def on_train_start(self) -> None:
-        for group, multiple in zip(self.trainer.optimizers[0].param_groups, (1.0, self.hparams.output_lr)):
-            group["lr"] = multiple  # a checkpoint has the first trial's
+        groups = self.trainer.optimizers[0].param_groups
+        overwrite_learning_rates(groups, (1.0, self.hparams.output_lr))  # a checkpoint has the first trial's
         super().on_train_start()
 
     def set_rates(self, update: int) -> None:

@@ -29,7 +29,7 @@ def notes_on_method(groups: Sequence[Group]) -> list[str]:
     if any(count > 1 for group in groups for count in group.values("stacked")):
         notes.append(STACKED)
     if len({name for group in groups for name in group.values("device_name")}) > 1:
-        notes.append("These ran on different hardware, so their seconds cannot be compared.")
+        notes.append("These ran on different hardware or numbers of threads, so their seconds cannot be compared.")
     return notes
 
 

@@ -56,8 +56,9 @@ def image_scores(logits: Tensor, labels: Tensor) -> Tensor:
     """
     logits = logits.reshape(-1, *logits.shape[-2:])
     labels = labels.expand(logits.shape[:-1])
-    losses = F.cross_entropy(logits.mT.float(), labels, reduction="none")
-    return torch.stack([losses, logits.argmax(-1) == labels])
+    # Image by image, unlike the training loss: how an image's loss rounds must not depend on what it is scored with.
+    losses = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="none")
+    return torch.stack([losses.view(labels.shape), logits.argmax(-1) == labels])
 
 
 class Model(nn.Sequential):

@@ -3,6 +3,7 @@
 `sys.setprofile` tells us of every call and return.
 """
 
+import gc
 import inspect
 import sys
 from collections.abc import Iterator
@@ -68,6 +69,8 @@ class Listener:
     @contextmanager
     def listening(self) -> Iterator[None]:
         before: Any = sys.getprofile()
+        was_collecting = gc.isenabled()
+        gc.disable()  # a collection runs other people's finalizers and callbacks, which we would take for the step's
         sys.setprofile(self.hear)
         try:
             yield
@@ -75,6 +78,8 @@ class Listener:
             sys.setprofile(before if callable(before) else None)
             if hasattr(before, "enable"):  # cProfile
                 before.enable()
+            if was_collecting:
+                gc.enable()
             self.running.clear()
             self.index_holders.clear()
             self.ignored = None

@@ -119,7 +119,8 @@ def net_lines(settings: Settings) -> list[str]:
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
     """Hold back Lightning's banners and tips. Real warnings still show."""
-    names = [name for name in list(logging.root.manager.loggerDict) if name.startswith("lightning.")]
+    packages = "lightning.", "pytorch_lightning.", "lightning_fabric."  # once imported, the others take the banners
+    names = [name for name in list(logging.root.manager.loggerDict) if name.startswith(packages)]
     loggers = [logging.getLogger(name) for name in names]
 
     def is_wanted(record: logging.LogRecord) -> bool:

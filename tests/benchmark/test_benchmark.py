@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 
 @pytest.mark.slow
 def test_the_command_writes_every_part(monkeypatch):
-    monkeypatch.setattr(suite, "QUICK_ROWS", 256)
+    monkeypatch.setattr(suite, "QUICK_ROWS", 512)
     monkeypatch.setattr(suite, "QUICK_MODULE_ROWS", 320)
     monkeypatch.setattr(suite, "BATCH_SIZES", (256,))
     monkeypatch.setattr(contenders, "NAIVE_ROWS", 4)

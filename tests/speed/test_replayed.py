@@ -1,6 +1,7 @@
 """`replayed`, and through it the engine: what it replays, what it notices, and what it keeps."""
 
 import gc
+import time
 import weakref
 
 import pytest
@@ -119,6 +120,22 @@ def test_a_large_model_is_not_replayed():
     with hushed():
         loop.run(step, 6)
     assert step.replayed_updates == 0 and "gain nothing" in step.why_not_replayed
+
+
+def test_a_garbage_collection_during_a_watched_update_is_not_taken_for_the_step():
+    def on_collection(*_):
+        time.perf_counter()
+
+    loop, thresholds = Loop(), gc.get_threshold()
+    step = replayed(loop.step)
+    gc.callbacks.append(on_collection)
+    gc.set_threshold(10, 10**6, 10**6)
+    try:
+        loop.run(step, 10)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(on_collection)
+    assert step.replayed_updates > 0 and step.why_not_replayed is None
 
 
 def test_memory_does_not_grow_with_the_updates():

@@ -92,6 +92,7 @@ def test_the_net_takes_its_shape_from_the_data():
     assert loaded(torch.zeros(2, 5, 7)).shape == (2, 26)
 
 
+@pytest.mark.slow
 def test_an_own_trainer_can_validate_first_and_resume_through_workers():
     def fit(epochs, start=None):
         torch.manual_seed(0)

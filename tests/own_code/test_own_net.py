@@ -21,6 +21,7 @@ from ..recipes import flags
 from .nets import SHORT, Flat, convolutional
 
 
+@pytest.mark.slow
 def test_an_own_net_on_the_command_line_is_never_imported_by_a_folder():
     Path("mine.py").write_text(
         "from torch import nn\nopen('imported', 'a').write('x')\n"

@@ -242,6 +242,7 @@ class OtherActivation(FCNNClassifier):
         self.net.activation = "tanh"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [WithExtras, OwnForward, OtherLayers, OtherActivation])
 def test_a_modules_run_is_loaded_as_it_was_trained_or_asks_for_the_module(module, sample, monkeypatch):
     monkeypatch.setattr("fcnn_lightning.reports.figures.Picture._repr_png_", lambda _: b"picture")

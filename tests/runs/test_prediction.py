@@ -70,6 +70,7 @@ def sixteen_bits(image, path):
     Image.fromarray(image.astype(np.uint16) * 257).save(path, "PNG")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("save", "share"),
     [
@@ -144,6 +145,7 @@ def test_unreadable_files_are_named_and_the_rest_predicted(run, known):
     assert call("predict", run.path, "=1+1.png", "--top_k", 11)[:2] == (2, "")
 
 
+@pytest.mark.slow
 def test_predicting_does_not_import_lightning(run, known):
     done = python("-X", "importtime", "-m", "fcnn_lightning.predict", run.path, put("a.png", png(known[0][0])))
     assert done.returncode == 0 and Path("a.png").name in done.stdout

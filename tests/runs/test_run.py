@@ -46,6 +46,7 @@ class Payload:
         return os.mkdir, ("ran",)
 
 
+@pytest.mark.slow
 def test_a_strangers_folder_runs_no_code(run):
     shutil.copytree(run.path, "theirs")
     with open("theirs/config.yaml", "a") as config:

@@ -36,6 +36,7 @@ def test_naive_and_baseline_are_plain_sgd_on_plain_pixels(name, batch, lr, momen
     torch.testing.assert_close(weights(run.path), nn.utils.parameters_to_vector(net.parameters()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
 def test_every_preset_trains(preset):
     small = {"data.source": "sample", "model.hidden_size": 16, "trainer.max_epochs": 1, "data.val_size": 2500}

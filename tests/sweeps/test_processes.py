@@ -110,6 +110,7 @@ def test_processes_must_be_a_count(value):
         check_spec(SPEC | {"processes": value})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "threads"), [(16, 1), (512, 2)])
 def test_a_small_net_trains_on_one_thread_and_the_callers_count_comes_back(width, threads):
     seen = []

@@ -108,6 +108,7 @@ class Logs(Callback):
         module.log_dict({"mine": 7.0 + trainer.current_epoch, "time": 1.0, "=a,b": 2.0})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("execution", ["auto", "stock"])
 def test_what_callbacks_log_reaches_both_files_and_survives_a_resume(execution):
     callbacks, settings = [Logs(), LearningRateMonitor(), DeviceStatsMonitor(cpu_stats=True)], {"execution": execution}

@@ -89,6 +89,7 @@ def bf16(monkeypatch):
     return SHORT | {"trainer.precision": "bf16-mixed", "data.val_size": 2040}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{"model.whitening": 1.0}, {"model.batch_norm": True}, {"model.members": 2}])
 def test_bf16_is_the_same_on_every_path_and_resumed(changes, bf16, even_rounding):
     run = assert_every_path_agrees(bf16 | changes)
@@ -157,6 +158,7 @@ def test_on_a_gpu_a_net_that_cannot_be_captured_runs_eagerly(capsys):
     assert "reads a tensor's value" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="needs oneDNN")
 def test_onednns_products_train_the_same_net_up_to_rounding_on_every_path(monkeypatch):
     settings = SHORT | {"model.hidden_sizes": [512, 512], "data.batch_size": 64, "data.val_size": 1900}

@@ -110,6 +110,7 @@ def test_a_module_resumes_exactly(name):
     assert_resumes_exactly(fit(module=MODULES[name]), module=MODULES[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("module", "is_replayed"), [(TorchMixup, True), (NumpyMixup, False)])
 def test_mixup_draws_the_same_on_every_path_and_when_resumed(module, is_replayed):
     run = fit(model={"fused": True}, module=module)

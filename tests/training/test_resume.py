@@ -61,12 +61,14 @@ def test_a_run_stopped_at_every_chance_ends_like_an_unbroken_one(changes):
     assert_stops_change_nothing(NOISY | changes)
 
 
+@pytest.mark.slow
 def test_resuming_is_exact_where_rounding_depends_on_the_number_of_rows(monkeypatch):
     forward = Preprocess.forward
     monkeypatch.setattr(Preprocess, "forward", lambda self, images: forward(self, images) + 1e-7 * len(images))
     assert_stops_change_nothing(SMALL)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("even_rounding")
 def test_a_run_can_change_path_between_launches():
     fused = NOISY | {"model.fused": True}
@@ -157,6 +159,7 @@ def test_a_damaged_checkpoint_is_named_and_kept(damage):
     assert snapshot("run") == before
 
 
+@pytest.mark.slow
 def test_ckpt_path_applies_a_change_or_refuses_it():
     train("cpu", NOISY, run_dir="first")
     onward = NOISY | {"ckpt_path": "first/last.ckpt", "trainer.max_epochs": 3}

@@ -29,6 +29,7 @@ One replayed update under FastTrainer goes this way:
 | `precomputed.py` | preprocesses a whole data set once, where nothing augments it |
 | `casts.py` | on a GPU, gathers mixed precision's casts into two kernels |
 | `onednn.py` | on AMD's CPUs, a faster library for large products |
+| `threads.py` | how many threads a CPU trains with |
 | `obstacles.py`, `sources.py` | why an update cannot be replayed, and the user's line that causes it |
 | `nested.py`, `randomness.py` | batches as flat lists of tensors; the global random generators |
 """

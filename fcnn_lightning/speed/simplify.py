@@ -132,7 +132,7 @@ def stays_as_it_is(name: str, operations: list[Operation], outputs: Sequence[str
     views = {name}
     for operation in operations:
         if views.intersection(operation.reads):
-            if operation.is_view or operation.function is aten._unsafe_view.default:
+            if operation.is_view:
                 views.update(operation.makes)
             elif operation.writes or "batch_norm" in str(operation.function):  # whose schema hides what it changes
                 return False
